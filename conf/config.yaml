@@ -56,6 +56,7 @@ gate:
   loss_tolerance: 0.005
   max_angle_degrees: 30
   min_snr_db: 6
+  train_rejected: false
   entry: autotune.trainers.gate.learn
 
 ray:

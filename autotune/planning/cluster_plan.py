@@ -26,6 +26,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
+from autotune.schema.comparable import ONLY_EMULATED, emulates_technique
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
 from autotune.schema.tuned import Edit
@@ -222,6 +223,23 @@ def plan_clusters(
         return clusters, list(dict.fromkeys(notes))
     alone = better_alone(clusters[requests.index(largest)].pools_alone)
     raise no_plan_error(largest, error_of_largest, alone)
+
+
+def without_emulating_clusters(clusters: list[ClusterPlan]) -> list[ClusterPlan]:
+    """Return the plans with no ranking where the technique is emulated, unless it is in all."""
+
+    def is_emulating(planned: ClusterPlan) -> bool:
+        techniques = [estimate.recipe.technique for estimate in planned.ranked[:1]]
+        return any(emulates_technique(planned.request.problem, name) for name in techniques)
+
+    if not any(planned.ranked and not is_emulating(planned) for planned in clusters):
+        return clusters
+    return [_unranked(planned) if is_emulating(planned) else planned for planned in clusters]
+
+
+def _unranked(planned: ClusterPlan) -> ClusterPlan:
+    reason = f"{planned.ranked[0].recipe.technique} {ONLY_EMULATED}"
+    return ClusterPlan(request=planned.request, own_cluster=planned.own_cluster, problem=reason)
 
 
 def _varies_the_host(request: Request) -> bool:

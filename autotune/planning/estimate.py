@@ -13,6 +13,7 @@ from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
+from autotune.schema.comparable import is_emulated, needs_more_steps
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -156,9 +157,14 @@ class Estimate:
         return 24 * days * self.problem.cluster.devices
 
     @property
-    def emulated(self) -> bool:
+    def emulates_format(self) -> bool:
         """Whether the built-in trainer would emulate the recipe's number format."""
         return self.problem.framework.built_in and self.problem.emulates(self.recipe)
+
+    @property
+    def emulated(self) -> bool:
+        """Whether the built-in trainer would emulate the recipe's format or its technique."""
+        return self.problem.framework.built_in and is_emulated(self.problem, self.recipe)
 
     def to_json(self) -> dict[str, Any]:
         """Return the public `entry` document, with the keys that only a prediction has."""
@@ -188,6 +194,7 @@ class Estimate:
             "fit": self.fit,
             "lossy_choices": self.recipe.lossy_choices,
             "emulated": self.emulated,
+            "needs_more_steps": needs_more_steps(problem, self.recipe.technique),
             "time_evidence": "predicted",
             "memory_evidence": "predicted",
             "corrected_by_runs": self.correction.runs if self.correction else 0,

@@ -20,6 +20,7 @@ LOSSY_CHOICES: tuple[tuple[str, Choice], ...] = (
     *(("precision", name) for name in LOW_PRECISIONS),
     ("optimizer", "adamw8bit"),
     ("master_weights", False),
+    ("collective_dtype", "int8"),
 )
 MOST_FITTING_RETRIED = 1000
 MOST_FASTER_RETRIED = 4000

@@ -9,6 +9,7 @@ from autotune.frameworks.vocabulary import advice_in_words
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Ranking
+from autotune.planning.set_apart import with_comparable_techniques
 from autotune.planning.suggestions import HOST_HEADROOM, Suggester
 from autotune.priors.account import account_of
 from autotune.priors.columns import Column
@@ -20,6 +21,7 @@ MOST_PARTS_NAMED = 4
 
 def explain_nothing_fits(request: Request, ranker: Ranker) -> str:
     """Return the message of the NothingFits error for this request."""
+    request = with_comparable_techniques(request)
     if request.search.history and _fits_by_the_prior(request, ranker):
         capacity = request.problem.cluster.memory_in_words
         return (

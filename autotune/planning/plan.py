@@ -6,13 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from autotune.inputs.config.comparisons import ReferenceRequest, RefusedRequest, refused
-from autotune.planning.cluster_plan import ClusterPlan, plan_clusters
+from autotune.planning.cluster_plan import ClusterPlan, plan_clusters, without_emulating_clusters
 from autotune.planning.data_summary import DataSummary, summarise_data
 from autotune.planning.estimate import Estimate
 from autotune.planning.fewest_devices import Fewest, with_fewest_devices
 from autotune.planning.job_choice import job_to_take
 from autotune.planning.largest import Largest, with_largest_sizes
 from autotune.planning.offers import RankedOffers, rank_offers
+from autotune.planning.set_apart import left_out_techniques, with_comparable_techniques
 from autotune.planning.what_if import WhatIf, what_ifs
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.request import Request
@@ -122,9 +123,14 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     """Return the plan for these requests. Raise NothingFits or BadInput if none has an answer."""
     references = [one.problem.cluster for one in requests if isinstance(one, ReferenceRequest)]
     asked = [request for request in requests if not isinstance(request, ReferenceRequest)]
-    sized, fewest = _with_fewest_of_each_mix(asked)
-    sized, largest = with_largest_sizes(sized)
-    clusters, notes = plan_clusters(sized, with_front=with_front, references=references)
+    try:
+        sized, fewest = _with_fewest_of_each_mix(list(map(with_comparable_techniques, asked)))
+        sized, largest = with_largest_sizes(sized)
+        clusters, notes = plan_clusters(sized, with_front=with_front, references=references)
+    except NothingFits as error:  # A technique that was left out may well fit.
+        raise NothingFits("\n".join([str(error), *left_out_techniques(asked[0])])) from error
+    if not largest:  # That question is about memory, which compares whatever the speed.
+        clusters = without_emulating_clusters(clusters)
     return Plan(
         clusters=clusters,
         notes=notes,

@@ -8,6 +8,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
+from autotune.planning.set_apart import with_comparable_techniques
 from autotune.planning.stage_choices import FEW_SOLVED
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
 from autotune.schema.errors import BadInput, NothingFits
@@ -64,6 +65,7 @@ class Shapes(Tabular):
 
 def shape(request: Request) -> Shapes:
     """Return the similar shapes that are faster. Raise NothingFits if the original does not fit."""
+    request = with_comparable_techniques(request)
     problem = request.problem
     if problem.model.architecture:
         raise BadInput(

@@ -32,6 +32,8 @@ class GateSettings:
     """The largest angle between the gradient and fp32's, in degrees."""
     min_snr_db: float = 6
     """The lowest signal-to-noise ratio of the gradient against fp32's, in dB."""
+    train_rejected: bool = False
+    """Whether a choice that the gate rejects still gets a trial. That trial cannot win."""
     entry: str = "autotune.trainers.gate.learn"
     """The dotted name of the trainer for the gate's runs."""
 

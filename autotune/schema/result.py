@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from autotune.schema.comparable import rivals
 from autotune.schema.lesson import Lesson
 from autotune.schema.model import Model
 from autotune.schema.outcome import Fidelity, Outcome
@@ -161,12 +162,27 @@ class SweepResult(Tabular):
     def ranked(self) -> list[Trial]:
         """Return the trials that have figures, the best figure first, whether or not it may win.
 
-        A full trial takes the place of its proxy.
+        A full trial takes the place of its proxy. Those that are `set_apart` follow all others.
         """
-        measured = [trial for trial in current_trials(self.trials) if trial.outcome.figures]
+        return [*self.rivals, *self.set_apart]
+
+    @property
+    def rivals(self) -> list[Trial]:
+        """Return the trials whose figures compare with each other, the best figure first."""
+        measured = rivals(self.problem, current_trials(self.trials))
         if self.request.search.seeks_speed:
             return sorted(measured, key=lambda trial: figures_of(trial).time_per_batch_s)
         return sorted(measured, key=lambda trial: figures_of(trial).peak_bytes)
+
+    @property
+    def set_apart(self) -> list[Trial]:
+        """Return the trials that finished but are not ranked, in order of number.
+
+        The gate rejected them, or their technique is emulated or needs far more steps.
+        """
+        ranked = {trial.number for trial in self.rivals}
+        measured = [trial for trial in current_trials(self.trials) if trial.outcome.figures]
+        return [trial for trial in measured if trial.number not in ranked]
 
     @property
     def failed(self) -> list[Trial]:
@@ -269,6 +285,7 @@ class SweepResult(Tabular):
             "tied": list(verdict.tied) if verdict else [],
             "unconfirmed": list(verdict.unconfirmed) if verdict else [],
             "dropped": list(verdict.dropped) if verdict else [],
+            "set_apart": [trial.number for trial in self.set_apart],
             "unmeasured": [trial.number for trial in self.unmeasured],
             "finalists": [self._trial_json(finalist.trial) for finalist in finalists],
             "pareto_front": [self._trial_json(trial) for trial in pareto_front],

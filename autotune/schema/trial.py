@@ -30,6 +30,11 @@ class Trial:
     """The value that `trainer.timeout_s` had when the trial ran."""
 
     @property
+    def is_rejected(self) -> bool:
+        """Return whether the quality gate rejected its lossy choices, so that it cannot win."""
+        return bool(self.gate and self.gate.faults)
+
+    @property
     def subject(self) -> tuple[Model, Recipe, Fidelity]:
         """Return what the trial ran. A later trial of the same subject is a retry."""
         return self.model, self.recipe, self.outcome.trainer

@@ -9,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
+from autotune.schema.comparable import speed_groups
 from autotune.schema.model import Model
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
@@ -72,7 +73,8 @@ class Candidates:
 
     def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
         """Return the model's rows that share the recipe's lossy choices."""
-        return self.rows_with(model, {field: getattr(recipe, field) for field in LEARNING_FIELDS})
+        fields = (*LEARNING_FIELDS, "technique")
+        return self.rows_with(model, {field: getattr(recipe, field) for field in fields})
 
     def rows_with(self, model: Model, values: Mapping[str, Choice]) -> Indices:
         """Return the model's rows that have these values."""
@@ -93,6 +95,19 @@ class Candidates:
             for index, row in enumerate(examples)
             if self._first_problem.emulates(recipes[row])
         ]
+
+    @cached_property
+    def set_apart(self) -> list[Indices]:
+        """The rows of each technique whose speed does not compare with the other candidates'."""
+        grid = self.surrogate.prior.grid
+        _, *others = speed_groups(self._first_problem, grid.values_of("technique"))
+        return [grid.rows_with({"technique": name}) for [name] in others]
+
+    def ranked(self, rows: Indices) -> Indices:
+        """Return those of the rows that are not set apart."""
+        for apart in self.set_apart:
+            rows = rows[~np.isin(rows, apart)]
+        return rows
 
     @cached_property
     def by_unknown_switch(self) -> list[Indices]:
@@ -122,7 +137,8 @@ class Candidates:
         return any(recipes.values_of("offload") != {"none"} for _, recipes in self._spaces)
 
     def simplest(self, rows: Indices) -> int | None:
-        """Return the simplest of the rows that are the first problem's, or None if none is."""
+        """Return the simplest of the first problem's ranked rows, or None if there is none."""
+        rows = self.ranked(rows)
         ordered = self._rows_by_complexity[np.isin(self._rows_by_complexity, rows)]
         return int(ordered[0]) if len(ordered) else None
 

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
+from autotune.schema.comparable import speed_groups
 from autotune.schema.errors import AutotuneError
 from autotune.schema.gate import GateResult
 from autotune.schema.outcome import Outcome
@@ -68,6 +69,8 @@ class Study:
         self._request = request
         self._sampler = sampler
         self._storage = storage
+        techniques = sampler.belief.prior.grid.values_of("technique")
+        self._ranked_techniques, *_ = speed_groups(request.problem, techniques)
         self._study = optuna.create_study(
             storage=storage,
             sampler=sampler,
@@ -135,13 +138,13 @@ class Study:
         for step in steps:
             if not step.warmup:
                 handle.report(candidate.problem.tokens_per_s_per_device(step.time_s), step.number)
-        return handle.should_prune()
+        return candidate.recipe.technique in self._ranked_techniques and handle.should_prune()
 
     def tell(self, number: int, outcome: Outcome, gate: GateResult | None = None) -> None:
         """Store a running trial's outcome, and let the sampler learn from it."""
         trial = self._record_of(number, outcome, gate)
         handle, *_, is_probe = self._running.pop(number)
-        self._report(handle, outcome, is_probe=is_probe)
+        self._report(handle, trial, is_probe=is_probe)
         # This one write makes the trial count. If the driver dies after it, the next one closes it.
         handle.set_user_attr(PROBE_KEY if is_probe else RECORD_KEY, dump_trial(trial))
         (self.probes if is_probe else self.attempts).append(trial)
@@ -189,9 +192,9 @@ class Study:
         else:  # Its driver is gone, since this one holds the folder's lock.
             self._close(stored.number, trial)
 
-    def _report(self, handle: optuna.Trial, outcome: Outcome, *, is_probe: bool) -> None:
-        """Tell the sampler whatever in the outcome is not merely predicted."""
-        figures = outcome.figures
+    def _report(self, handle: optuna.Trial, trial: Trial, *, is_probe: bool) -> None:
+        """Tell the sampler whatever is not merely predicted, but no speed that cannot win."""
+        outcome, figures = trial.outcome, trial.outcome.figures
         if figures is None:
             if outcome.overflowed:
                 report(handle, oom=True, peak_bytes=outcome.needed_bytes)
@@ -205,7 +208,7 @@ class Study:
             handle,
             speed=figures.tokens_per_s_per_device,
             noise=noise,
-            timed=figures.time_evidence != "predicted",
+            timed=figures.time_evidence != "predicted" and self._can_win(trial),
             peak_bytes=figures.peak_bytes if figures.memory_evidence != "predicted" else None,
             probe=is_probe,
         )
@@ -213,6 +216,9 @@ class Study:
         if self._request.leaves_headroom(outcome):
             excess_bytes = min(0, excess_bytes)
         handle.set_constraint("headroom_gib", excess_bytes / GIB)
+
+    def _can_win(self, trial: Trial) -> bool:
+        return trial.recipe.technique in self._ranked_techniques and not trial.is_rejected
 
     def _forget_superseded(self) -> None:
         """Leave the sampler one trial of each candidate: a retry or a full trial is the better."""
@@ -235,7 +241,7 @@ class Study:
         speeds = [
             figures_of(trial).tokens_per_s_per_device
             for trial in finished
-            if self._request.leaves_headroom(trial.outcome)
+            if self._request.leaves_headroom(trial.outcome) and self._can_win(trial)
         ]
         return max(speeds, default=0)
 

@@ -16,14 +16,16 @@ def sweep_lessons(
     """Return what the sweep's trials, which the sampler has as `observations`, say of the prior.
 
     A slice's or a stand-in's figures are in part the prior's own, and an emulated format's speed
-    is not the device's. So those trials are left out.
+    is not the device's. An error in a plug-in's cost is not the cluster's. So those trials are
+    left out.
     """
     if result.request.stand_in:
         return ()
     seen_by_row = {seen.row: seen for seen in observations if not seen.probe}
     measured = []
     for trial in result.trials:
-        if not trial.outcome.is_full or result.problem_of(trial).emulates(trial.recipe):
+        is_emulated = result.problem_of(trial).emulates(trial.recipe)
+        if not trial.outcome.is_full or is_emulated or trial.recipe.technique:
             continue
         rows = candidates.rows_with(trial.model, trial.recipe.values)
         seen = seen_by_row.get(int(rows[0])) if len(rows) else None

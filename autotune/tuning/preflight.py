@@ -1,5 +1,6 @@
 """Before anything is started, a sweep lists its legal recipes and sees that one is worth trying."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,12 @@ from autotune.planning.history import read_past
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Ranking
+from autotune.planning.set_apart import left_out_techniques
 from autotune.planning.switches import prior_with_switches, with_implied_fields
 from autotune.priors.columns import Recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.rules.jobs import check_job
+from autotune.schema.comparable import speed_groups
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.observer import Observer
 from autotune.schema.problem import Problem
@@ -144,7 +147,7 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
             check_job(problem)
             if ranker.for_trials:
                 check_trials_can_run(problem)
-            ranking = ranker.rank(problem, request.axes, request.search.likely_to_fit)
+            ranking = _rank_each_speed_group(request, problem, ranker)
         except BadInput as error:
             if not spaces:
                 raise
@@ -168,9 +171,28 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
     return spaces
 
 
+def _rank_each_speed_group(request: Request, problem: Problem, ranker: Ranker) -> Ranking:
+    """Return the legal recipes. Each group of techniques is narrowed and refined by itself."""
+    likely = request.search.likely_to_fit
+    ranked, *others = speed_groups(problem, request.axes["technique"] or ())
+    if not others:
+        return ranker.rank(problem, request.axes, likely)
+    ranking = ranker.rank(problem, request.axes | {"technique": ranked}, likely)
+    for group in others:
+        try:
+            ranking = ranking.joined(
+                [ranker.rank(problem, request.axes | {"technique": group}, likely)]
+            )
+        except BadInput as error:
+            ranking = replace(ranking, notes=(*ranking.notes, f"Left out: {error}"))
+    return ranking
+
+
 def _faster_than_trials(request: Request, ranking: Ranking) -> list[str]:
     """Return a note if a plan recommends a clearly faster recipe, which trials cannot run."""
     problem = request.problem
+    if left_out_techniques(request):  # The ranking then has speeds that do not compare.
+        return []
     if problem.cluster.platform == "cpu":  # there, the prior is too rough for that to be news
         return []
     try:

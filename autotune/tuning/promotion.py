@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
+from autotune.schema.comparable import rivals
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
 from autotune.schema.trial import Trial, current_trials
@@ -17,6 +18,8 @@ def next_promotion(request: Request, trials: Sequence[Trial]) -> Trial | None:
     The best goes first, so that a sweep which is cut short has measured its winner. The baseline
     follows, then the other contenders, and last the recipes that no proxy could judge.
     """
+    ranked = rivals(request.problem, trials)
+    trials = [trial for trial in trials if trial in ranked or not trial.outcome.figures]
     screened = [trial for trial in current_trials(trials) if not trial.outcome.is_full]
     measured = [trial for trial in trials if trial.outcome.is_full and trial.outcome.figures]
     if request.search.seeks_memory:

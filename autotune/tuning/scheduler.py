@@ -6,7 +6,7 @@ recipe follows as the baseline. Next is whatever the prior cannot judge, and the
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -57,12 +57,20 @@ def next_trial(
             rows = _safe_if_any(rows, state)  # an OOM would leave the sweep without an answer
         return candidates.at(sampler.choose(state, rows), state.forecast)
 
+    # The surrogate spends its trials on what can win. Any other technique gets one.
+    apart_rows = None
+    if settings.sampler == "belief" and candidates.set_apart:
+        apart_rows = _first_untried_group(candidates.set_apart, state)
+        state = replace(state, eligible=candidates.ranked(state.eligible))
+
     baseline_row = _baseline_due(candidates, state)
     if _opens_with_the_favourite(candidates, state, settings):
         favourite = best_of(state.eligible)
         return NextTrial(favourite, is_baseline=favourite.row == baseline_row)
     if baseline_row is not None:
         return NextTrial(candidates.at(baseline_row, state.forecast), is_baseline=True)
+    if apart_rows is not None:
+        return NextTrial(best_of(apart_rows))
     if not len(state.eligible):
         return "exhausted"
     if settings.sampler == "belief":

@@ -78,7 +78,8 @@ def _kicker_without_winner(result: SweepResult) -> str:
         return "No winner"
     if result.failed:
         return "Failed"
-    return "Passed" if result.stop_reason == "exhausted" else "Passed so far"
+    passed = "Trained" if result.request.gate.train_rejected else "Passed"
+    return passed if result.stop_reason == "exhausted" else f"{passed} so far"
 
 
 def _sections(result: SweepResult) -> dict[str, list[Content]]:

@@ -12,12 +12,12 @@ from autotune.display.text.recipes import trial_name
 from autotune.display.text.speeds import INTERVAL_HEADER, describe_speed
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
-from autotune.schema.units import format_bytes, format_seconds, format_share
+from autotune.schema.units import counted, format_bytes, format_seconds, format_share
 
 
 def search_section(result: SweepResult) -> list[Content]:
     """Return the charts of speed against memory and against time, if any trial finished."""
-    trials = sorted(result.ranked, key=lambda trial: trial.number)
+    trials = sorted(result.rivals, key=lambda trial: trial.number)
     if not trials:
         return []
     # A trial that failed its repeat, or was only screened, is drawn but not compared.
@@ -37,6 +37,8 @@ def _pareto_chart(result: SweepResult, trials: Sequence[Trial], eligible: Sequen
     ooms = [trial for trial in result.failed if trial.outcome.status == "oom"]
     if ooms:
         caption += f" {len(ooms)} more ran out of memory."
+    if result.set_apart:
+        caption += f" Not ranked, and so not drawn: {counted(len(result.set_apart), 'trial')}."
     figure = charts.speed_against_memory(
         list(points.values()),
         [points[trial.number] for trial in eligible],
@@ -77,7 +79,7 @@ def prediction_section(result: SweepResult) -> list[Content]:
 
     A figure that is itself predicted is left out, since it would only agree with itself.
     """
-    timed = [trial for trial in result.ranked if figures_of(trial).time_evidence != "predicted"]
+    timed = [trial for trial in result.rivals if figures_of(trial).time_evidence != "predicted"]
     sized = [trial for trial in result.ranked if figures_of(trial).memory_evidence != "predicted"]
     blocks: list[Content] = []
     if timed:

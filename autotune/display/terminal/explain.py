@@ -130,7 +130,7 @@ def _print_time(console: Console, explanation: Explanation) -> None:
     speed = f"{speed_cell(estimate)} tokens/s/device, MFU {estimate.mfu:.1%}"
     print_line(console, "Time", f"step {format_seconds(step_time_s)}, {speed}", "bold")
     _print_bars(console, explanation.account.time_s, step_time_s, format_seconds)
-    precision = "fp32" if estimate.emulated else estimate.recipe.precision
+    precision = "fp32" if estimate.emulates_format else estimate.recipe.precision
     ideal = (
         f"the speed of light is {format_seconds(explanation.speed_of_light_s)}, "
         f"the model's FLOPs at the dense {precision} peak. "

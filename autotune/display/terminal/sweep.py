@@ -70,7 +70,8 @@ def print_summary(result: SweepResult) -> None:
         _print_verdict(console, result, verdict)
     elif is_test:
         passed = f"{len(result.ranked)} of {count_trials(result)}"
-        _print_lines(console, [("Passed", passed)], "red" if result.failed else "green")
+        heading = "Trained" if result.request.gate.train_rejected else "Passed"
+        _print_lines(console, [(heading, passed)], "red" if result.failed else "green")
     _print_ending(console, result, next_command)
 
 
@@ -122,6 +123,12 @@ def _print_gate(console: Console, result: SweepResult) -> None:
     for label, gate in gates.items():
         table.add_row(label, *gate_cells(gate), gate.verdict, style="red" if gate.faults else None)
     print_table(console, table)
+    # A trial that did not run gave the reason as it ended.
+    for trial in result.set_apart:
+        if trial.gate and trial.gate.faults:
+            _print_lines(
+                console, [("Rejected", f"{trial_name(result, trial)}. {trial.gate.reason}")]
+            )
     _print_lines(console, gate_lines(gates.values()))
 
 

@@ -9,6 +9,7 @@ from autotune.display.text.speeds import gain_certainty
 from autotune.frameworks.legality import adjusted
 from autotune.frameworks.vocabulary import field_in_words, settings_in_words, value_in_words
 from autotune.priors.predict import predict
+from autotune.schema.comparable import speed_groups
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Status
 from autotune.schema.problem import Problem
@@ -55,7 +56,11 @@ def effects(result: SweepResult) -> list[Effect]:
     best = result.best
     if best is None:
         return []
-    tried = [choice for trial in result.trials for choice in _choices(result, trial).items()]
+    ranked, *_ = speed_groups(result.problem, (trial.recipe.technique for trial in result.trials))
+    if best.recipe.technique not in ranked:  # Every other technique failed.
+        ranked = (best.recipe.technique,)
+    trials = [trial for trial in result.trials if trial.recipe.technique in ranked]
+    tried = [choice for trial in trials for choice in _choices(result, trial).items()]
     winning = _choices(result, best).items()
     changes = [choice for choice in dict.fromkeys(tried) if choice not in winning]
     found = [_effect(result, best, setting, value) for setting, value in changes]
@@ -122,7 +127,7 @@ def _on_other_model(
 def _comparable_trials(result: SweepResult, best: Trial) -> list[Trial]:
     """Return the finished trials whose figures have the same evidence as the winner's."""
     evidence = figures_of(best).evidence
-    return [trial for trial in result.ranked if figures_of(trial).evidence == evidence]
+    return [trial for trial in result.rivals if figures_of(trial).evidence == evidence]
 
 
 def _trial_with(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from autotune.display.text.lines import Line
 from autotune.frameworks.vocabulary import choice_in_words
+from autotune.schema.comparable import NEEDS_MORE_STEPS, emulates_technique, needs_more_steps
 from autotune.schema.gate import CAVEAT, GateResult
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
@@ -12,6 +13,7 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.result import SweepResult
 
 EMULATED = "real numerics, but the time says nothing of a device that has the format"
+EMULATED_TECHNIQUE = "real numerics, but the time is the emulation's, and no speed is claimed"
 GATE_HEADERS = (
     "loss",
     "over\nfp32",
@@ -89,6 +91,16 @@ def format_lines(result: SweepResult) -> Iterator[Line]:
 def emulated_line(format_names: Iterable[str]) -> Line:
     """Return the caveat about these emulated formats. Each is named once."""
     return "Emulated", f"{', '.join(dict.fromkeys(format_names))}: {EMULATED}"
+
+
+def set_apart_lines(recipes: Iterable[tuple[Problem, Recipe]]) -> Iterator[Line]:
+    """Yield the techniques of these recipes whose speeds compare with no others, and why."""
+    used = [(problem, recipe.technique) for problem, recipe in recipes if recipe.technique]
+    emulated = [name for problem, name in used if emulates_technique(problem, name)]
+    if emulated:
+        yield "Emulated", f"{', '.join(dict.fromkeys(emulated))}: {EMULATED_TECHNIQUE}"
+    for name in dict.fromkeys(name for problem, name in used if needs_more_steps(problem, name)):
+        yield "Steps", f"{name} {NEEDS_MORE_STEPS}"
 
 
 def describe_kept_in_bf16(problem: Problem, recipe: Recipe) -> str:

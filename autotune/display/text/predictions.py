@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from autotune.display.text.duration import assumed_lines, days_range, deadline_cell
 from autotune.display.text.launch_needs import launch_lines
 from autotune.display.text.lines import Line
-from autotune.display.text.numerics import emulated_line
+from autotune.display.text.numerics import emulated_line, set_apart_lines
 from autotune.display.text.problem import describe_routing
 from autotune.display.text.recipes import nested_key_lines
 from autotune.frameworks.legality import completed
@@ -162,9 +162,10 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     durations = [estimate.duration for estimate in estimates if estimate.duration]
     yield from assumed_lines(durations)
     yield from _lossy_lines(estimates, yours.recipe.lossy_choices if yours else [])
-    emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulated]
+    emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulates_format]
     if emulated:
         yield emulated_line(emulated)
+    yield from set_apart_lines((estimate.problem, estimate.recipe) for estimate in estimates)
     unseen = dict.fromkeys(name for estimate in estimates for name in _unseen_features(estimate))
     if unseen:
         features = ", or ".join(unseen)
@@ -179,7 +180,9 @@ def _lossy_lines(estimates: Sequence[Estimate], users_own: list[str]) -> Iterato
     if not lossy:
         return
     text = f"what is learned changes with {' or '.join(dict.fromkeys(lossy))}"
-    precisions = {estimate.recipe.precision for estimate in estimates if not estimate.emulated}
+    precisions = {
+        estimate.recipe.precision for estimate in estimates if not estimate.emulates_format
+    }
     if not precisions.isdisjoint(LOW_PRECISIONS):
         text += ". MFU is against each format's own peak"
     yield "Caution", text

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from autotune.display.text.evidence import evidence_lines
 from autotune.display.text.lines import Line
-from autotune.display.text.numerics import format_lines
+from autotune.display.text.numerics import format_lines, set_apart_lines
 from autotune.display.text.problem import describe_routing
 from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell
+from autotune.schema.comparable import is_emulated, needs_more_steps
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
@@ -43,8 +44,12 @@ def remarks_on(result: SweepResult, trial: Trial) -> str:
     is_baseline = result.baseline is not None and result.baseline.number == trial.number
     if is_baseline and not result.request.search.must_pass:
         remarks.append("yours" if result.request.baseline else "baseline")
-    if result.problem.emulates(trial.recipe):
+    if is_emulated(result.problem, trial.recipe):
         remarks.append("emulated")
+    if needs_more_steps(result.problem, trial.recipe.technique):
+        remarks.append("needs more steps")
+    if trial.gate and (trial.is_rejected or result.request.gate.train_rejected):
+        remarks.append(f"gate {trial.gate.verdict}")
     if trial.outcome.status == "pruned":
         remarks.append("pruned")
     if not result.has_headroom(trial):
@@ -59,6 +64,7 @@ def footnote_lines(result: SweepResult) -> Iterator[Line]:
         yield from evidence_lines(result)
         return
     yield from format_lines(result)
+    yield from set_apart_lines((result.problem, trial.recipe) for trial in result.trials)
     yield from evidence_lines(result)
     for problem in result.request.problems:
         if routing := describe_routing(problem):

@@ -14,6 +14,7 @@ from autotune.frameworks.vocabulary import (
     uses_tool_keys,
     value_in_words,
 )
+from autotune.schema.comparable import why_set_apart
 from autotune.schema.recipe import EXTRA_PREFIX, as_typed
 from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
@@ -36,7 +37,7 @@ STOP_REASONS = {
 def stop_sentence(result: SweepResult) -> str:
     """Return the sentence that says when and why the search stopped."""
     reason = STOP_REASONS[result.stop_reason]
-    gate_rejected_some = any(trial.gate and trial.gate.faults for trial in result.trials)
+    gate_rejected_some = any(trial.is_rejected for trial in result.trials)
     if result.stop_reason == "exhausted" and gate_rejected_some:
         reason += " and to pass the quality gate"
     return f"Stopped after {count_trials(result)}: {reason}."
@@ -145,6 +146,8 @@ def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
             f"an MFU of {mfu:.0%} is impossible: "
             "a step of the script does less work than the job describes"
         )
+    if reason := why_set_apart(result.problem, best.recipe.technique):
+        yield f"{best.recipe.technique} {reason}"
     if not result.has_headroom(best):
         yield f"no trial leaves {_headroom(result)} free, and the winner comes nearest"
     if best.model.approximate:
@@ -178,7 +181,7 @@ def _tight_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
     best_s = figures_of(best).time_per_batch_s
     faster = [
         trial.number
-        for trial in result.ranked
+        for trial in result.rivals
         if not result.has_headroom(trial) and figures_of(trial).time_per_batch_s < best_s
     ]
     if faster:
@@ -228,6 +231,8 @@ def _why_no_baseline(result: SweepResult, verdict: Verdict) -> str:
     for trial in current_trials(result.trials):
         if (trial.model, trial.recipe) != (result.problem.model, result.request.baseline):
             continue
+        if trial in result.set_apart:
+            return "yours is not ranked with the winner"
         if trial.outcome.figures and trial.number not in verdict.dropped:
             return f"the time of yours is not {evidence}"
         if trial.outcome.status == "ok":
@@ -277,7 +282,7 @@ def _name_baseline(result: SweepResult, baseline: Trial) -> str:
     simpler = [
         trial
         for trial in current_trials(result.trials)
-        if complexity(trial.recipe) < complexity(baseline.recipe)
+        if complexity(trial.recipe) < complexity(baseline.recipe) and trial not in result.set_apart
     ]
     # A simpler recipe that failed for another reason than memory may well fit.
     if all(trial.outcome.status == "oom" for trial in simpler):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from autotune.schema.comparable import rivals
 from autotune.schema.lossy_choices import choice_of
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
@@ -32,6 +33,7 @@ class Contenders:
         finished = _finished_and_not_rejected(trials)
         self.dropped = tuple(trial.number for trial in finished if self._is_unreliable(trial))
         reliable = [trial for trial in finished if trial.number not in self.dropped]
+        reliable = rivals(request.problem, reliable)
         self.comparable = sorted(_with_the_best_evidence(reliable), key=step_s)
         self.fitting = self._find_fitting()
         self.by_number = {trial.number: trial for trial in self._find_possible_winners()}
@@ -88,11 +90,7 @@ def _finished_and_not_rejected(trials: Sequence[Trial]) -> list[Trial]:
     # Pruned trials count, since one of them leads if the faster ones are out.
     finished = [trial for trial in current_trials(trials) if trial.outcome.figures]
     # A trial that was stored without the gate's verdict is still bound by its choice's.
-    rejected = {
-        (trial.model, choice_of(trial.recipe))
-        for trial in trials
-        if trial.gate and trial.gate.faults
-    }
+    rejected = {(trial.model, choice_of(trial.recipe)) for trial in trials if trial.is_rejected}
     if not rejected:
         return finished
     return [trial for trial in finished if (trial.model, choice_of(trial.recipe)) not in rejected]

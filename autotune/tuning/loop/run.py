@@ -21,7 +21,7 @@ def run_loop(sweep: SweepState) -> StopReason:
 def _run_phases(sweep: SweepState) -> StopReason:
     study = sweep.study
     for trial in study.trials:
-        if trial.gate and trial.gate.faults:
+        if trial.is_rejected:
             sweep.rule_out(trial.model, trial.recipe)
 
     retries = retries_on_resume(study.trials, study.repeats, sweep.request.trainer.timeout_s)

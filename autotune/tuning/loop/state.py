@@ -143,6 +143,8 @@ class SweepState:
 
     def rule_out(self, model: Model, recipe: Recipe) -> None:
         """Keep the sampler from every recipe that has the same lossy choices as this one."""
+        if self.request.gate.train_rejected and self.request.cases:
+            return  # Each case is to have its trial.
         self.sampler.rule_out(self.candidates.rows_that_learn_as(model, recipe))
 
     def confirmation(self) -> Confirmation:

@@ -88,9 +88,12 @@ def _refusal(sweep: SweepState, candidate: Candidate) -> Outcome | None:
         if failure:
             return failure
     result = sweep.gate.result_for(model, recipe)
-    if result and result.faults:
-        return Outcome(status="rejected", message=result.reason)
-    return None
+    if result is None or not result.faults:
+        return None
+    if sweep.request.gate.train_rejected:
+        sweep.rule_out(model, recipe)  # It cannot win, so this one trial is enough.
+        return None
+    return Outcome(status="rejected", message=result.reason)
 
 
 def _open_trial(sweep: SweepState, candidate: Candidate) -> tuple[int, Run]:

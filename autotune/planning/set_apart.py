@@ -1,0 +1,27 @@
+"""A plan ranks only recipes whose speeds compare, and says how to plan any other technique."""
+
+from dataclasses import replace
+
+from autotune.schema.comparable import speed_groups, why_set_apart
+from autotune.schema.request import Request
+
+
+def with_comparable_techniques(request: Request) -> Request:
+    """Return the request without the techniques that compare with none of its others."""
+    notes = left_out_techniques(request)
+    if not notes:
+        return request
+    ranked, *_ = speed_groups(request.problem, request.axes["technique"] or ())
+    axes = request.axes | {"technique": ranked}
+    return replace(request, axes=axes, notes=(*request.notes, *notes))
+
+
+def left_out_techniques(request: Request) -> list[str]:
+    """Return a note on each technique that a plan of this request leaves out."""
+    problem = request.problem
+    _, *others = speed_groups(problem, request.axes["technique"] or ())
+    return [
+        f"Left out for {problem.cluster.device}: {name} {why_set_apart(problem, name)}. "
+        f"Plan it alone, with recipe.technique={name}."
+        for [name] in others
+    ]
