@@ -1,0 +1,91 @@
+"""A plan ranks a plug-in's technique with other recipes only if their speeds compare."""
+
+import json
+
+import pytest
+
+from support.commands import in_process
+from support.toy_techniques import write_toys
+
+JOB = ["model=llama3.2-1b", "cluster.devices=1", "job.seq_len=1024", "job.global_batch=4"]
+
+
+@pytest.fixture
+def run(here):
+    config_dir = write_toys(here)
+
+    def run(command, words, **options):
+        return in_process(command, *JOB, "cluster=h100", *words.split(), *config_dir, **options)
+
+    return run
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize(("name", "lossy"), [("rough", ["technique=rough"]), ("exact", [])])
+def test_a_technique_that_compares_wins_and_is_named_if_it_is_lossy(run, name, lossy):
+    words = f"recipe.technique=null,{name}"
+    ranked = json.loads(run("plan", f"{words} --json").stdout)["ranked"]
+    assert (ranked[0]["recipe"]["technique"], ranked[0]["lossy_choices"]) == (name, lossy)
+    text = run("plan", words).stdout
+    assert (f"what is learned changes with technique={name}" in text) == bool(lossy)
+    next_command = text.splitlines()[-1]
+    assert f"recipe.technique={name} " in next_command
+    assert "--config-dir" in next_command
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "caveat"),
+    [
+        ("dawdle", "needs_more_steps", "Steps: dawdle needs far more steps"),
+        ("pretend", "emulated", "Emulated: pretend: real numerics"),
+    ],
+)
+def test_one_that_is_set_apart_is_ranked_only_alone(run, name, key, caveat):
+    beside = run("plan", f"recipe.technique=null,{name} --json")
+    assert {entry["recipe"]["technique"] for entry in json.loads(beside.stdout)["ranked"]} == {None}
+    assert f"Plan it alone, with recipe.technique={name}." in beside.stderr
+    alone = json.loads(run("plan", f"recipe.technique={name} --json").stdout)["ranked"]
+    assert len(alone) > 1
+    assert all(entry[key] and entry["peak_gib"] > 0 for entry in alone)
+    for command in ("plan", "explain"):
+        assert caveat in one_line(run(command, f"recipe.technique={name}").stdout)
+
+
+def test_a_cluster_that_emulates_it_is_not_ranked_with_one_that_does_not(here):
+    words = [*JOB, "cluster=h100,b200", "recipe.technique=picky", "--json", *write_toys(here)]
+    plan = json.loads(in_process("plan", *words).stdout)
+    assert [entry["cluster"]["device"] for entry in plan["ranked"]] == ["h100"]
+    assert "picky is emulated on this cluster" in plan["clusters"][1]["problem"]
+
+
+def test_where_nothing_fits_no_advice_breaks_what_the_technique_needs(run):
+    words = "recipe.technique=narrow,dawdle cluster.memory=14GiB"
+    error = run("plan", words, status=3).stderr
+    advice = [line for line in error.splitlines() if line.startswith("  ")]
+    assert advice
+    for forbidden in ("optimizer", "offload", "master_weights", "technique"):
+        assert not [line for line in advice if f"recipe.{forbidden}" in line]
+    assert "Plan it alone, with recipe.technique=dawdle." in error
+
+
+def test_no_lossy_choice_is_offered_that_the_technique_forbids(run):
+    def offered(name):
+        [cluster] = json.loads(run("plan", f"recipe.technique={name} --json").stdout)["clusters"]
+        return {choice["setting"]: choice["recipe"]["technique"] for choice in cluster["lossy"]}
+
+    assert set(offered("exact").values()) == {"exact"}
+    assert offered("narrow") == {}
+
+
+@pytest.mark.parametrize(("gbps", "is_offered"), [(50, True), (3200, False)])
+def test_quantised_collectives_are_offered_where_the_network_is_the_limit(gbps, is_offered):
+    words = (
+        "model=llama3-8b cluster=a100-80gb cluster.devices=32 job.seq_len=4096 job.global_batch=64 "
+        f"parallelism=data recipe.zero=3 cluster.inter_node_gbps={gbps} --json"
+    )
+    [cluster] = json.loads(in_process("plan", *words.split()).stdout)["clusters"]
+    gains = {choice["setting"]: choice["gain"] for choice in cluster["lossy"]}
+    assert (gains.get("recipe.collective_dtype=int8", 0) > 0.3) == is_offered

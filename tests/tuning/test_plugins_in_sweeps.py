@@ -1,0 +1,96 @@
+"""A sweep gates a lossy plug-in, and lets none win whose speed does not compare."""
+
+import json
+import re
+
+import pytest
+
+import autotune
+from autotune.display.report.sweep import sweep_page
+from autotune.display.text.effects import effects
+from autotune.search.study import Study
+from support.browser import Dom
+from support.commands import SMALL, in_process
+from support.toy_techniques import write_toys
+
+WORDS = [
+    *SMALL,
+    *("cluster.devices=1", "parallelism=none", "memory=none", "recipe.precision=fp32"),
+    "trainer.entry=support.toy_techniques.faster_by_technique",
+    "gate.entry=support.toy_techniques.gate_of_toys",
+    "gate.steps=4",
+    "search.concurrency=1",
+    "out=toys",
+]
+
+
+def sweep(here, *words):
+    write_toys(here)
+    return autotune.sweep(*WORDS, *words, config_dir=here)
+
+
+def techniques(trials):
+    return [trial.recipe.technique for trial in trials]
+
+
+def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypatch):
+    states = []
+    real_state = Study.search_state
+    monkeypatch.setattr(
+        Study, "search_state", lambda study: states.append(real_state(study)) or states[-1]
+    )
+    axes = "recipe.technique=null,exact,rough,crude,pretend,dawdle", "recipe.micro_batch=4,8"
+    limits = "search.trials=20", "search.tolerance=0", "trainer.steps=6", "search.repeats=1"
+    result = sweep(here, *axes, *limits, "gate.train_rejected=true")
+
+    assert (result.best.recipe.technique, result.best.recipe.micro_batch) == ("rough", 8)
+    assert result.baseline.recipe.technique is None
+    assert result.best.outcome.status == "ok"  # the far faster ones did not have it pruned
+    assert sorted(techniques(result.set_apart)) == ["crude", "dawdle", "pretend"]
+    assert result.ranked[-3:] == result.set_apart
+    assert {repeat.number for repeat in result.repeats}.isdisjoint(
+        trial.number for trial in result.set_apart
+    )
+    assert sum(seen.untimed for seen in states[-1].observations) == 3
+    changed_to = {effect.other for effect in effects(result) if effect.setting == "technique"}
+    assert changed_to == {"null", "exact"}
+
+    verdicts = {trial.recipe.technique: trial.gate and trial.gate.verdict for trial in result.trials}
+    assert verdicts == {
+        **dict.fromkeys([None, "exact", "dawdle"]),
+        **{"rough": "passed", "pretend": "passed", "crude": "rejected"},
+    }
+    entries = {entry["recipe"]["technique"]: entry for entry in result.to_json()["trials"]}
+    assert [name for name, entry in entries.items() if entry["emulated"]] == ["pretend"]
+    assert entries["pretend"]["gate"]["by_loss_alone"]
+    assert entries["pretend"]["gate"]["angle_degrees"] is None
+    assert entries["rough"]["lossy_choices"] == ["technique=rough"]
+    assert entries["exact"]["lossy_choices"] == []
+
+    page = Dom(sweep_page(result).html()).text
+    assert "technique=rough changes what is learned" in page
+    assert "dawdle needs far more steps" in page
+    assert "Not ranked, and so not drawn: 3 trials" in page
+    assert re.search("pretend.* by the loss alone", page)
+
+
+def test_by_default_a_rejected_technique_gets_no_trial(here, fake_ray):
+    result = sweep(here, "recipe.technique=null,crude", "recipe.micro_batch=8", "search.repeats=0")
+    statuses = {trial.recipe.technique: trial.outcome.status for trial in result.trials}
+    assert statuses == {None: "ok", "crude": "rejected"}
+
+
+def test_alone_a_technique_that_needs_more_steps_has_its_own_winner(here, fake_ray):
+    words = "recipe.technique=dawdle", "recipe.micro_batch=4,8", "search.repeats=0"
+    summary = in_process("sweep", *WORDS, *words, *write_toys(here)).stdout
+    assert re.search(r"Winner: +mb8 .*dawdle", summary)
+    assert re.search(r"Speed-up: 2\.00x .*over mb4 .*dawdle", summary)
+    assert "Caution:  dawdle needs far more steps" in summary
+
+
+@pytest.mark.heavy
+def test_a_stored_sweep_keeps_a_verdict_that_rests_on_the_loss_alone(here, fake_ray):
+    words = "recipe.technique=pretend", "recipe.micro_batch=8", "search.repeats=0", "--json"
+    for _ in range(2):
+        [trial] = json.loads(in_process("sweep", *WORDS, *words, *write_toys(here)).stdout)["trials"]
+        assert (trial["gate"]["verdict"], trial["gate"]["by_loss_alone"]) == ("passed", True)
