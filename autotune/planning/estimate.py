@@ -14,6 +14,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
 from autotune.schema.comparable import is_emulated, needs_more_steps
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -157,6 +158,11 @@ class Estimate:
         return 24 * days * self.problem.cluster.devices
 
     @property
+    def lossy_choices(self) -> list[str]:
+        """The settings that change what is learned, each as it is typed."""
+        return lossy_settings(self.recipe, self.problem)
+
+    @property
     def emulates_format(self) -> bool:
         """Whether the built-in trainer would emulate the recipe's number format."""
         return self.problem.framework.built_in and self.problem.emulates(self.recipe)
@@ -192,7 +198,7 @@ class Estimate:
             "disk_gib_per_node": self.disk_bytes / GIB,
             "fit_probability": prediction.fit_probability,
             "fit": self.fit,
-            "lossy_choices": self.recipe.lossy_choices,
+            "lossy_choices": self.lossy_choices,
             "emulated": self.emulated,
             "needs_more_steps": needs_more_steps(problem, self.recipe.technique),
             "time_evidence": "predicted",

@@ -22,6 +22,7 @@ from autotune.inputs.files import read_mapping, user_path
 from autotune.planning.cautions import without_cautions
 from autotune.planning.estimate import Estimate
 from autotune.planning.explain import explain
+from autotune.schema.comparable import why_set_apart
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe, as_typed, fields_that
@@ -157,9 +158,13 @@ def _warnings(request: Request, estimate: Estimate, target_name: str) -> Iterato
         )
     if request.kept:
         yield from _kept_warnings(request.kept, recipe, target)
-    if recipe.lossy_choices:
-        lossy = [typed_in_words(request.problem, choice, recipe) for choice in recipe.lossy_choices]
+    if estimate.lossy_choices:
+        lossy = [
+            typed_in_words(request.problem, choice, recipe) for choice in estimate.lossy_choices
+        ]
         yield f"It changes what is learned: {', '.join(lossy)}."
+    if reason := why_set_apart(request.problem, recipe.technique):
+        yield f"{recipe.technique} {reason}."
     if target.checkpoint_advice and (risk := _checkpoint_risk(request, recipe)):
         yield f"{risk}. {target.checkpoint_advice}."
 

@@ -26,10 +26,11 @@ class GateFigures:
     """The standard deviation of the reference's loss over its seeds."""
     allowed_gap: float
     """How far the loss may be above the reference's."""
-    angle_degrees: float
+    angle_degrees: float | None
+    """It is None if no gradient was probed, and so are the next two."""
     snr_db: float | None
     """The gradient's signal-to-noise ratio, or None if it has no noise at all."""
-    clipped_share: float
+    clipped_share: float | None
 
     @property
     def loss_gap(self) -> float:
@@ -51,26 +52,28 @@ class GateResult:
     probes: tuple[Probe, ...]
     divergence: str = ""
     """How the run ended, if a loss or a gradient was not finite."""
+    by_loss_alone: bool = False
+    """Whether a plug-in's technique left no gradient to compare with fp32's."""
 
     @property
     def figures(self) -> GateFigures | None:
         """Return the figures to judge by, or None if the run diverged."""
-        if self.divergence or not self.probes:
+        if self.divergence or not (self.probes or self.by_loss_alone):
             return None
         references = [_second_half_mean(curve) for curve in self.reference_losses]
         spread = statistics.stdev(references)
         allowed_gap = max(
             self.settings.loss_spreads * spread, self.settings.loss_tolerance * references[0]
         )
-        noise = statistics.fmean(probe.noise_to_signal for probe in self.probes)
+        noise = _mean([probe.noise_to_signal for probe in self.probes])
         return GateFigures(
             loss=_second_half_mean(self.losses),
             reference_loss=references[0],
             reference_spread=spread,
             allowed_gap=allowed_gap,
-            angle_degrees=statistics.fmean(probe.angle_degrees for probe in self.probes),
+            angle_degrees=_mean([probe.angle_degrees for probe in self.probes]),
             snr_db=-10 * math.log10(noise) if noise else None,
-            clipped_share=statistics.fmean(probe.clipped_share for probe in self.probes),
+            clipped_share=_mean([probe.clipped_share for probe in self.probes]),
         )
 
     @property
@@ -89,7 +92,7 @@ class GateResult:
                 f"its loss is {figures.loss_gap:.4f} above fp32's {figures.reference_loss:.4f}, "
                 f"and {figures.allowed_gap:.4f} is allowed"
             )
-        if figures.angle_degrees > self.settings.max_angle_degrees:
+        if figures.angle_degrees and figures.angle_degrees > self.settings.max_angle_degrees:
             faults.append(
                 f"its gradient is {figures.angle_degrees:.1f} degrees from fp32's, "
                 f"and gate.max_angle_degrees={self.settings.max_angle_degrees:g}"
@@ -109,7 +112,8 @@ class GateResult:
     @property
     def reason(self) -> str:
         """Return the sentence that explains a rejection."""
-        return f"The quality gate found that {'; '.join(self.faults)}."
+        basis = ", by the loss alone," if self.by_loss_alone else ""
+        return f"The quality gate found{basis} that {'; '.join(self.faults)}."
 
     @property
     def numbers(self) -> dict[str, float | None]:
@@ -136,12 +140,17 @@ class GateResult:
         return {
             "verdict": self.verdict,
             "faults": self.faults,
+            "by_loss_alone": self.by_loss_alone,
             **self.numbers,
             "steps": self.settings.steps,
             "tokens_per_step": self.tokens_per_step,
             "stand_in": stand_in,
             "caveat": f"{CAVEAT}.",
         }
+
+
+def _mean(values: list[float]) -> float | None:
+    return statistics.fmean(values) if values else None
 
 
 def _second_half_mean(curve: Curve) -> float:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from autotune.schema.comparable import is_emulated, needs_more_steps
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
@@ -42,6 +43,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "device_s": outcome.device_s,
         "needed_gib": None if outcome.needed_bytes is None else outcome.needed_bytes / GIB,
         "trace": outcome.trace.to_json() if outcome.trace else None,
+        "lossy_choices": lossy_settings(recipe, problem),
         "emulated": is_emulated(problem, recipe),
         "needs_more_steps": needs_more_steps(problem, recipe.technique),
         "kept_in_bf16": kept_in_bf16(problem, recipe),

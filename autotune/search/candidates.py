@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
 from autotune.schema.comparable import speed_groups
+from autotune.schema.lossy_choices import lossy_technique
 from autotune.schema.model import Model
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
@@ -73,8 +74,15 @@ class Candidates:
 
     def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
         """Return the model's rows that share the recipe's lossy choices."""
-        fields = (*LEARNING_FIELDS, "technique")
-        return self.rows_with(model, {field: getattr(recipe, field) for field in fields})
+        values = {field: getattr(recipe, field) for field in LEARNING_FIELDS}
+        problem = self._first_problem
+        found = [
+            self.rows_with(model, values | {"technique": name})
+            for name in (None, *(plugin.name for plugin in problem.plugins))
+            if lossy_technique(replace(recipe, technique=name), problem)
+            == lossy_technique(recipe, problem)
+        ]
+        return np.concatenate(found)
 
     def rows_with(self, model: Model, values: Mapping[str, Choice]) -> Indices:
         """Return the model's rows that have these values."""

@@ -23,6 +23,7 @@ from autotune.priors.uncertainty import SAFE
 from autotune.rules.jobs import check_job
 from autotune.schema.comparable import speed_groups
 from autotune.schema.errors import BadInput, NothingFits
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.observer import Observer
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, FP8_SCALINGS, LOSSY_FIELDS, Axes, Choice, Recipe
@@ -303,10 +304,12 @@ def _note_stand_in(request: Request, observer: Observer) -> None:
 def _note_unchecked_choices(
     request: Request, recipes: Recipes, subject: str, observer: Observer
 ) -> None:
-    baseline = request.baseline
-    rows, _ = recipes.distinct(LOSSY_FIELDS)
-    own = set(baseline.lossy_choices if baseline else ())
-    lossy = sorted({choice for row in rows for choice in recipes[row].lossy_choices} - own)
+    baseline, problem = request.baseline, request.problem
+    rows, _ = recipes.distinct(("technique", *LOSSY_FIELDS))
+    own = set(lossy_settings(baseline, problem) if baseline else ())
+    lossy = sorted(
+        {choice for row in rows for choice in lossy_settings(recipes[row], problem)} - own
+    )
     if lossy:
         choices = ", ".join(typed_in_words(request.problem, choice) for choice in lossy)
         observer.note(

@@ -37,14 +37,17 @@ class Gate:
         self._request = request
         self._observer = observer
         self._results = {
-            (trial.model, choice_of(trial.recipe)): trial.gate for trial in trials if trial.gate
+            self._key(trial.model, trial.recipe): trial.gate for trial in trials if trial.gate
         }
         self._outcomes: dict[Run, Outcome] = {}  # kept so that all choices share the reference
         self._uncounted_device_s = 0.0
 
     def result_for(self, model: Model, recipe: Recipe) -> GateResult | None:
         """Return what the gate found of the recipe's lossy choice, if it has judged it."""
-        return self._results.get((model, choice_of(recipe)))
+        return self._results.get(self._key(model, recipe))
+
+    def _key(self, model: Model, recipe: Recipe) -> tuple[Model, Recipe]:
+        return model, choice_of(recipe, self._request.problem)
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
         """Return whether the gate must run before this recipe has a trial."""
@@ -52,7 +55,9 @@ class Gate:
             return False
         if untrainable(self._request.problem_of(model)):  # the gate trains in the built-in trainer
             return False
-        return needs_the_gate(recipe) and self.result_for(model, recipe) is None
+        return (
+            needs_the_gate(recipe, self._request.problem) and self.result_for(model, recipe) is None
+        )
 
     def add_device_time(self, outcome: Outcome) -> Outcome:
         """Return the outcome with the device-seconds of the gate that no outcome has counted."""
@@ -90,10 +95,14 @@ class Gate:
             reference_losses=tuple(map(_loss_curve, references)),
             probes=lossy.probes,
             divergence=lossy.message,
+            by_loss_alone=bool(runs[0].recipe.technique)
+            and lossy.status == "ok"
+            and not lossy.probes,
         )
-        self._results[model, choice_of(recipe)] = result
+        self._results[self._key(model, recipe)] = result
         verdict = "passed" if result.verdict == "passed" else "is rejected"
-        self._observer.status(f"Quality gate: {label} {verdict}.")
+        basis = ", by the loss alone" if result.by_loss_alone else ""
+        self._observer.status(f"Quality gate: {label} {verdict}{basis}.")
         return None
 
     def _train_missing(

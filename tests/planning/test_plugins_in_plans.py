@@ -84,7 +84,7 @@ def test_no_lossy_choice_is_offered_that_the_technique_forbids(run):
 def test_quantised_collectives_are_offered_where_the_network_is_the_limit(gbps, is_offered):
     words = (
         "model=llama3-8b cluster=a100-80gb cluster.devices=32 job.seq_len=4096 job.global_batch=64 "
-        f"parallelism=data recipe.zero=3 cluster.inter_node_gbps={gbps} --json"
+        f"parallelism=data recipe.zero=3 cluster.nic_gbps_per_node={gbps} --json"
     )
     [cluster] = json.loads(in_process("plan", *words.split()).stdout)["clusters"]
     gains = {choice["setting"]: choice["gain"] for choice in cluster["lossy"]}

@@ -55,7 +55,9 @@ def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypa
     changed_to = {effect.other for effect in effects(result) if effect.setting == "technique"}
     assert changed_to == {"null", "exact"}
 
-    verdicts = {trial.recipe.technique: trial.gate and trial.gate.verdict for trial in result.trials}
+    verdicts = {
+        trial.recipe.technique: trial.gate and trial.gate.verdict for trial in result.trials
+    }
     assert verdicts == {
         **dict.fromkeys([None, "exact", "dawdle"]),
         **{"rough": "passed", "pretend": "passed", "crude": "rejected"},
@@ -92,5 +94,7 @@ def test_alone_a_technique_that_needs_more_steps_has_its_own_winner(here, fake_r
 def test_a_stored_sweep_keeps_a_verdict_that_rests_on_the_loss_alone(here, fake_ray):
     words = "recipe.technique=pretend", "recipe.micro_batch=8", "search.repeats=0", "--json"
     for _ in range(2):
-        [trial] = json.loads(in_process("sweep", *WORDS, *words, *write_toys(here)).stdout)["trials"]
+        [trial] = json.loads(in_process("sweep", *WORDS, *words, *write_toys(here)).stdout)[
+            "trials"
+        ]
         assert (trial["gate"]["verdict"], trial["gate"]["by_loss_alone"]) == ("passed", True)

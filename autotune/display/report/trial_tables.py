@@ -13,6 +13,7 @@ from autotune.display.text.speeds import (
 from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
 from autotune.frameworks.vocabulary import typed_in_words
 from autotune.schema.gate import GateResult
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import format_bytes
@@ -174,8 +175,10 @@ def gate_section(result: SweepResult) -> list[Content]:
     if gates := gates_of(result):
         rows = [_gate_row(label, gate) for label, gate in gates.items()]
         table = Table(["choice", *GATE_HEADERS, "verdict"], rows)
-        return [table, Lines(gate_lines(gates.values()))]
-    lossy = [choice for trial in result.trials for choice in trial.recipe.lossy_choices]
+        return [table, Lines(gate_lines(gates))]
+    lossy = [
+        choice for trial in result.trials for choice in lossy_settings(trial.recipe, result.problem)
+    ]
     if lossy:
         choices = [typed_in_words(result.problem, choice) for choice in dict.fromkeys(lossy)]
         text = f"nothing checked what {', '.join(choices)} does to the loss"

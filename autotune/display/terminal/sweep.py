@@ -129,7 +129,7 @@ def _print_gate(console: Console, result: SweepResult) -> None:
             _print_lines(
                 console, [("Rejected", f"{trial_name(result, trial)}. {trial.gate.reason}")]
             )
-    _print_lines(console, gate_lines(gates.values()))
+    _print_lines(console, gate_lines(gates))
 
 
 def _front_table(result: SweepResult, front: Iterable[Trial]) -> TextTable:

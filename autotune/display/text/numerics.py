@@ -1,7 +1,7 @@
 """Describe a sweep's number formats: the quality gate, what stayed in BF16, what was emulated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from autotune.display.text.lines import Line
 from autotune.frameworks.vocabulary import choice_in_words
@@ -36,10 +36,13 @@ def gates_of(result: SweepResult) -> dict[str, GateResult]:
     return gates
 
 
-def gate_lines(gates: Iterable[GateResult]) -> list[Line]:
-    """Return how the gates were run, and what they cannot show."""
-    methods = dict.fromkeys(map(_gate_method, gates))
-    return [*(("Gate", method) for method in methods), ("", CAVEAT)]
+def gate_lines(gates: Mapping[str, GateResult]) -> list[Line]:
+    """Return how the gates of these choices were run, and what they cannot show."""
+    lines = [("Gate", method) for method in dict.fromkeys(map(_gate_method, gates.values()))]
+    if labels := [label for label, gate in gates.items() if gate.by_loss_alone]:
+        text = "judged by the loss alone, having no gradient to compare with fp32's"
+        lines.append(("", f"{', '.join(labels)}: {text}"))
+    return [*lines, ("", CAVEAT)]
 
 
 def gate_cells(gate: GateResult) -> list[str]:
@@ -47,11 +50,16 @@ def gate_cells(gate: GateResult) -> list[str]:
     figures = gate.figures
     if figures is None:
         return ["diverged", *("-" for _ in GATE_HEADERS[1:])]
-    return [
+    of_the_loss = [
         f"{figures.loss:.4f}",
         f"{figures.loss_gap:+.4f}",
         f"{figures.reference_spread:.4f}",
         f"{figures.allowed_gap:.4f}",
+    ]
+    if gate.by_loss_alone:
+        return [*of_the_loss, "-", "-", "-"]
+    return [
+        *of_the_loss,
         f"{figures.angle_degrees:.1f} deg",
         "exact" if figures.snr_db is None else f"{figures.snr_db:.1f} dB",
         f"{figures.clipped_share:.2%}",

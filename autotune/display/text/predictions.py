@@ -161,7 +161,7 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     yield from launch_lines(estimates[0])
     durations = [estimate.duration for estimate in estimates if estimate.duration]
     yield from assumed_lines(durations)
-    yield from _lossy_lines(estimates, yours.recipe.lossy_choices if yours else [])
+    yield from _lossy_lines(estimates, yours.lossy_choices if yours else [])
     emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulates_format]
     if emulated:
         yield emulated_line(emulated)
@@ -174,7 +174,7 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
 
 
 def _lossy_lines(estimates: Sequence[Estimate], users_own: list[str]) -> Iterator[Line]:
-    lossy = [choice for estimate in estimates for choice in estimate.recipe.lossy_choices]
+    lossy = [choice for estimate in estimates for choice in estimate.lossy_choices]
     problem = estimates[0].problem
     lossy = [typed_in_words(problem, choice) for choice in lossy if choice not in users_own]
     if not lossy:

@@ -15,6 +15,7 @@ from autotune.frameworks.vocabulary import (
     value_in_words,
 )
 from autotune.schema.comparable import why_set_apart
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.recipe import EXTRA_PREFIX, as_typed
 from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
@@ -158,7 +159,7 @@ def _new_lossy_choices(result: SweepResult, best: Trial) -> list[str]:
     """Return the winner's lossy settings, without those that the user's own command has too."""
     baseline = result.request.baseline
     if baseline is None or not result.request.trainer.capabilities.edits_command:
-        return best.recipe.lossy_choices
+        return lossy_settings(best.recipe, result.problem)
     choices = [
         choice for choice in best.recipe.lossy_choices if choice not in baseline.lossy_choices
     ]

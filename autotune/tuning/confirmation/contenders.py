@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from autotune.schema.comparable import rivals
 from autotune.schema.lossy_choices import choice_of
+from autotune.schema.problem import Problem
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
 from autotune.schema.trial import Trial, current_trials
@@ -30,7 +31,7 @@ class Contenders:
     ) -> None:
         self._request = request
         self._repeats = repeats
-        finished = _finished_and_not_rejected(trials)
+        finished = _finished_and_not_rejected(request.problem, trials)
         self.dropped = tuple(trial.number for trial in finished if self._is_unreliable(trial))
         reliable = [trial for trial in finished if trial.number not in self.dropped]
         reliable = rivals(request.problem, reliable)
@@ -86,14 +87,20 @@ def step_s(trial: Trial) -> float:
     return figures_of(trial).time_per_batch_s
 
 
-def _finished_and_not_rejected(trials: Sequence[Trial]) -> list[Trial]:
+def _finished_and_not_rejected(problem: Problem, trials: Sequence[Trial]) -> list[Trial]:
     # Pruned trials count, since one of them leads if the faster ones are out.
     finished = [trial for trial in current_trials(trials) if trial.outcome.figures]
     # A trial that was stored without the gate's verdict is still bound by its choice's.
-    rejected = {(trial.model, choice_of(trial.recipe)) for trial in trials if trial.is_rejected}
+    rejected = {
+        (trial.model, choice_of(trial.recipe, problem)) for trial in trials if trial.is_rejected
+    }
     if not rejected:
         return finished
-    return [trial for trial in finished if (trial.model, choice_of(trial.recipe)) not in rejected]
+    return [
+        trial
+        for trial in finished
+        if (trial.model, choice_of(trial.recipe, problem)) not in rejected
+    ]
 
 
 def _with_the_best_evidence(trials: Sequence[Trial]) -> list[Trial]:

@@ -79,7 +79,7 @@ def choose_next(sweep: SweepState) -> NextTrial | StopReason:
     if choice.is_baseline:
         return "time"
     sweep.observer.note(
-        f"Left out: {choice_label(recipe)}, "
+        f"Left out: {choice_label(recipe, candidate.problem)}, "
         "since search.time_s leaves no time for its quality gate."
     )
     sweep.rule_out(model, recipe)
