@@ -18,6 +18,7 @@ from autotune.planning.predict import by_problem, predict_as_read, predict_rows
 from autotune.planning.ranking import Estimator
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
+from autotune.schema.comparable import emulates_technique
 from autotune.schema.lesson import Lesson
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe, as_typed
@@ -203,6 +204,7 @@ def _read_usable_rows(
     measured = [row for row in rows if row.is_measured]
     related = [row for row in measured if is_related(row.problem, problem)]
     usable = [row for row in related if _bears_on(row, problem)]
+    emulated = sum(map(_has_an_emulated_technique, related))
 
     same = sum(is_same(row.problem, problem) for row in usable)
     message = (
@@ -212,7 +214,8 @@ def _read_usable_rows(
     left_out = {
         "with no measurement": len(rows) - len(measured),
         "of unrelated hardware and frameworks": len(measured) - len(related),
-        "of a format that only one of the two devices has": len(related) - len(usable),
+        "of an emulated technique": emulated,
+        "of a format that only one of the two devices has": len(related) - emulated - len(usable),
     }
     reasons = [f"{count:,} {reason}" for reason, count in left_out.items() if count]
     if reasons:
@@ -228,7 +231,14 @@ def _read_usable_rows(
 
 def _bears_on(row: RunRow, problem: Problem) -> bool:
     """Return whether a measured run can correct this problem's prior."""
+    if _has_an_emulated_technique(row):
+        return False
     return is_related(row.problem, problem) and row.emulated == _emulated(problem, row.recipe)
+
+
+def _has_an_emulated_technique(row: RunRow) -> bool:
+    technique = row.recipe.technique
+    return technique is not None and (row.emulated or emulates_technique(row.problem, technique))
 
 
 def _with_switches(row: RunRow, extra_axes: Mapping[str, Sequence[Choice]]) -> RunRow:

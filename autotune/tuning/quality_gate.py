@@ -75,7 +75,7 @@ class Gate:
         self, model: Model, recipe: Recipe, workers: GateWorkers, limit_s: float = math.inf
     ) -> Outcome | None:
         """Judge the recipe's lossy choice. If that fails, return the outcome for its trial."""
-        label = choice_in_words(self._request.problem, recipe)
+        label = choice_in_words(self._request.problem, choice_of(recipe, self._request.problem))
         runs = gate_runs(self._request, model, recipe)
         self._train_missing(runs, label, workers, limit_s)
         lossy, *references = (self._outcomes[run] for run in runs)

@@ -33,6 +33,7 @@ def techniques(trials):
     return [trial.recipe.technique for trial in trials]
 
 
+@pytest.mark.heavy
 def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypatch):
     states = []
     real_state = Study.search_state
@@ -60,7 +61,7 @@ def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypa
     }
     assert verdicts == {
         **dict.fromkeys([None, "exact", "dawdle"]),
-        **{"rough": "passed", "pretend": "passed", "crude": "rejected"},
+        "rough": "passed", "pretend": "passed", "crude": "rejected",
     }
     entries = {entry["recipe"]["technique"]: entry for entry in result.to_json()["trials"]}
     assert [name for name, entry in entries.items() if entry["emulated"]] == ["pretend"]
@@ -74,6 +75,10 @@ def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypa
     assert "dawdle needs far more steps" in page
     assert "Not ranked, and so not drawn: 3 trials" in page
     assert re.search("pretend.* by the loss alone", page)
+
+    words = [word for word in WORDS if not word.startswith(("trainer.", "gate.", "out="))]
+    plan = autotune.plan(*words, *axes, "search.history=toys", config_dir=here)
+    assert any("1 of an emulated technique" in note for note in plan.notes)
 
 
 def test_by_default_a_rejected_technique_gets_no_trial(here, fake_ray):

@@ -59,7 +59,11 @@ def effects(result: SweepResult) -> list[Effect]:
     ranked, *_ = speed_groups(result.problem, (trial.recipe.technique for trial in result.trials))
     if best.recipe.technique not in ranked:  # Every other technique failed.
         ranked = (best.recipe.technique,)
-    trials = [trial for trial in result.trials if trial.recipe.technique in ranked]
+    trials = [
+        trial
+        for trial in result.trials
+        if trial.recipe.technique in ranked and trial not in result.set_apart
+    ]
     tried = [choice for trial in trials for choice in _choices(result, trial).items()]
     winning = _choices(result, best).items()
     changes = [choice for choice in dict.fromkeys(tried) if choice not in winning]

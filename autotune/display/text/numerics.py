@@ -7,6 +7,7 @@ from autotune.display.text.lines import Line
 from autotune.frameworks.vocabulary import choice_in_words
 from autotune.schema.comparable import NEEDS_MORE_STEPS, emulates_technique, needs_more_steps
 from autotune.schema.gate import CAVEAT, GateResult
+from autotune.schema.lossy_choices import choice_of
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe
@@ -30,7 +31,7 @@ def gates_of(result: SweepResult) -> dict[str, GateResult]:
     gates = {}
     for trial in result.trials:
         if trial.gate:
-            choice = choice_in_words(result.problem, trial.recipe)
+            choice = choice_in_words(result.problem, choice_of(trial.recipe, result.problem))
             label = f"{result.request.shape_label(trial.model)} {choice}"
             gates[label.strip()] = trial.gate
     return gates

@@ -26,7 +26,7 @@ def choose(sweep: SweepState) -> Candidate | StopReason:
         running[number] = candidate_as_asked(sweep, asked)
         study.reopen(number, running[number], asked.started_at_s)
     for trial in study.trials:
-        if trial.gate and trial.gate.faults:
+        if trial.is_rejected:
             sweep.rule_out(trial.model, trial.recipe)
 
     if not request.search.must_pass and fail_alike(study.attempts, since=0):
