@@ -13,6 +13,7 @@ from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.event_lines import event_line
 from autotune.schema.outcome import Outcome
 from autotune.schema.outcome_json import run_json
+from autotune.schema.plugin import NAMING_FLAG
 from autotune.schema.run import Failure, Rank, Run, Step, Trainer
 from autotune.schema.text import decode
 from autotune.schema.trainer import FULL_ENTRY
@@ -27,6 +28,18 @@ def _read_run(path: Path, steps: int | None) -> Run:
             "Use a sweep's best.json, or write one with `autotune train --write FILE`."
         ) from error
     return run if steps is None else replace(run, steps=steps)
+
+
+def _check_plugin_is_named(run: Run, path: Path, named: str | None) -> None:
+    """Raise BadInput unless the user has named the code that the run file holds, and no other."""
+    held = [plugin.name for plugin in run.problem.plugins]
+    if held and held != [named]:
+        raise BadInput(
+            f"{path} holds the code of the plug-in {held[0]}, which is run only if you name it. "
+            f"If you trust the file, add {NAMING_FLAG} {held[0]}."
+        )
+    if named and not held:
+        raise BadInput(f"{path} has no plug-in. Leave out {NAMING_FLAG} {named}.")
 
 
 def _torchrun_rank(run: Run) -> Rank:
@@ -95,6 +108,7 @@ def main() -> int:
         "run_file", type=Path, help="a sweep's best.json, or what `autotune train --write` wrote"
     )
     parser.add_argument("--steps", type=int, help="optimizer steps, warm-up included")
+    parser.add_argument(NAMING_FLAG, metavar="NAME", help="run the plug-in that the run file holds")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
     parser.add_argument(
         "--events", action="store_true", help="print each event as a JSON line, as a trial does"
@@ -103,6 +117,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         run = _read_run(arguments.run_file, arguments.steps)
+        _check_plugin_is_named(run, arguments.run_file, arguments.technique)
         if arguments.events:
             return _train_and_print_events(run, _torchrun_rank(run), arguments.entry)
         return _train_and_print(run, _torchrun_rank(run), as_json=arguments.json)

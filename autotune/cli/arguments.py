@@ -7,7 +7,10 @@ from pathlib import Path
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
     """Add `--config-dir`."""
     parser.add_argument(
-        "--config-dir", type=Path, metavar="DIR", help="your own presets, as DIR/GROUP/NAME.yaml"
+        "--config-dir",
+        type=Path,
+        metavar="DIR",
+        help="your own presets, as DIR/GROUP/NAME.yaml, and plug-ins, as DIR/NAME.py",
     )
 
 

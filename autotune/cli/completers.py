@@ -16,6 +16,8 @@ from argcomplete.lexers import split_line
 
 from autotune.frameworks import TARGET_NAMES
 from autotune.inputs.config.key_values import KEYS_OF_PATHS, settable_keys, values_of
+from autotune.inputs.config.keys import TECHNIQUE_KEYS
+from autotune.inputs.config.plugin_files import available_plugins
 from autotune.inputs.config.presets import Presets, find_presets
 from autotune.schema.errors import BadInput
 
@@ -62,7 +64,7 @@ class ArgumentCompleter(BaseCompleter):
         if action.dest == "overrides":
             presets = _presets(parsed_args.config_dir)
             if "=" in prefix:
-                return _settings(prefix, presets)
+                return _settings(prefix, presets, parsed_args.config_dir)
             # A command that takes only some keys says so in its usage, as in search.KEY=VALUE.
             common_start = str(action.metavar).partition("=")[0].removesuffix("KEY")
             return _keys(prefix, common_start, presets) or _paths(prefix)
@@ -88,7 +90,7 @@ def _keys(prefix: str, common_start: str, presets: Presets) -> list[str]:
     return sorted(stems) if len(stems) > 1 else matches
 
 
-def _settings(prefix: str, presets: Presets) -> list[str]:
+def _settings(prefix: str, presets: Presets, config_dir: Path | None) -> list[str]:
     """Return the whole word, with each value that its last item may be."""
     typed_key, _, text = prefix.partition("=")
     key = typed_key.lstrip("+")
@@ -100,6 +102,8 @@ def _settings(prefix: str, presets: Presets) -> list[str]:
 
     listed = before.lstrip("[").split(",")
     known = presets[key] if key in presets else values_of(key)
+    if key in TECHNIQUE_KEYS:
+        known = ["null", *available_plugins(config_dir.expanduser() if config_dir else None)]
     values = [value for value in known if value.startswith(item) and value not in listed]
     if key in KEYS_OF_PATHS or (key in GROUPS_THAT_TAKE_PATHS and not values):
         values += _paths(item)

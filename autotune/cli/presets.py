@@ -3,6 +3,7 @@
 examples:
   autotune presets
   autotune presets model --config-dir my-conf
+  autotune presets technique --config-dir my-conf
 """
 
 import argparse

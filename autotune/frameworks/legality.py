@@ -8,7 +8,7 @@ from autotune.frameworks.limits import FieldLimit
 from autotune.frameworks.native.limits import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.frameworks.targets import target_of
 from autotune.frameworks.transformers.trials import TRIAL_LIMITS, check_trainable_in_transformers
-from autotune.rules.fields.plugins import within_technique
+from autotune.rules.fields.plugins import is_narrowed, within_technique
 from autotune.rules.jobs import check_job
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES
@@ -34,7 +34,7 @@ def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple
     """Return the earlier fields that decide what is legal for this one."""
     names = list(fields_read_by_rule(RULES[field]))
     names += [switch for switch, needs in problem.framework.needs.items() if field in needs]
-    if problem.plugins and field != "technique":
+    if is_narrowed(problem, field):
         names.append("technique")
     if limited:
         if field in TRAINER_LIMITS:

@@ -15,6 +15,7 @@ from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
+from autotune.schema.plugin import NAMING_FLAG, Plugin
 from autotune.schema.problem import Problem
 from autotune.schema.readings import Slice, Trace
 from autotune.schema.recipe import Recipe
@@ -80,7 +81,14 @@ class Run:
         }
         if self.problem.trials_in_transformers:  # Only that trainer reads a profile.
             document["transformers_profile"] = asdict(self.problem.framework)
+        if self.recipe.technique is not None:
+            document["plugin"] = self.problem.plugin(self.recipe.technique).to_json()
         return document
+
+    @property
+    def naming_words(self) -> list[str]:
+        """The arguments that let `python -m autotune.trainers` run the run file's plug-in."""
+        return [] if self.recipe.technique is None else [NAMING_FLAG, self.recipe.technique]
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Run":
@@ -96,6 +104,7 @@ class Run:
             model=Model(**document["model"]),
             framework=Framework(expandable_segments=document.get("expandable_segments", False)),
             emulate=document.get("emulate", False),
+            plugins=(Plugin(**document["plugin"]),) if "plugin" in document else (),
         )
         if profile := document.get("transformers_profile"):
             # JSON has lists in place of tuples.

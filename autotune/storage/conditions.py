@@ -96,6 +96,10 @@ def conditions_of(request: Request) -> Conditions:
     )
     for name, version in package_versions(request).items():
         conditions[f"the version of {name}"] = version
+    for plugin in request.problem.plugins:
+        conditions[f"the plug-in {plugin.name}"] = f"a file with SHA-256 {plugin.sha256[:16]}"
+        if plugin.release:
+            conditions[f"the package of the plug-in {plugin.name}"] = plugin.release
     if request.trainer.command:
         paths = Template(request.trainer.command).expanded_paths
         conditions["what ~ and $NAME give"] = " ".join(paths)

@@ -10,7 +10,10 @@ from pathlib import Path
 
 from autotune.frameworks.launch import slug
 from autotune.inputs.config.baseline import BEST_CONFIG
+from autotune.inputs.config.keys import Config
 from autotune.inputs.config.saved_config import to_config
+from autotune.inputs.config.stored_plugins import plugins_section
+from autotune.inputs.config.values import escaped
 from autotune.inputs.suffixes import CODE_SUFFIXES
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import RECIPE_FIELDS
@@ -68,7 +71,7 @@ class Folder:
 
     def write_config(self, request: Request) -> None:
         """Save every setting but `out`, so that the folder can be moved."""
-        write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
+        write_yaml(self.path / CONFIG, _stored_config(request) | {"out": None})
 
     def write_result(self, result: SweepResult) -> None:
         """Save the result, its run table, its lessons, and the winner's config and run file."""
@@ -80,9 +83,14 @@ class Folder:
         if best is None:
             return
         request = result.request
-        write_yaml(self.path / BEST_CONFIG, to_config(request.pinned_to(best.recipe, best.model)))
+        winner = request.pinned_to(best.recipe, best.model)
+        write_yaml(self.path / BEST_CONFIG, _stored_config(winner))
         if request.is_native:
             write_json(self.path / BEST_RUN, request.run(best.recipe, best.model).to_json())
+
+
+def _stored_config(request: Request) -> Config:
+    return to_config(request) | escaped(plugins_section(request.problems))
 
 
 def folder_path(request: Request) -> Path:

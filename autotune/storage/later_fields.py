@@ -18,6 +18,7 @@ ADDED_SINCE_THE_FIRST = (
     *("sharding_backend", "sync_each_batch", "sharded_loading", "dp_overlap"),
     *("recompute_modules", "loss_kernel", "fp8_param_gather", "cuda_graphs"),
     *("offload_share", "optimizer_state_dtype", "precision_aware_optimizer"),
+    *("technique", "balanced_muon", "collective_dtype"),
     *STAGE_FIELDS,
 )
 

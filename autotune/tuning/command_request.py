@@ -142,7 +142,12 @@ def _request_of_settings(
 ) -> Request:
     """Return the request, in the profile that its framework's name gave when its sweep began."""
     load = partial(
-        load_request, words, config_dir=config_dir, for_sweep=True, find_ray_node=ray_gpu_node
+        load_request,
+        words,
+        config_dir=config_dir,
+        for_sweep=True,
+        trains=True,
+        find_ray_node=ray_gpu_node,
     )
     request = load()
     name = request.problem.framework.name

@@ -10,7 +10,9 @@ from autotune.tuning.runners.ray.discovery import ray_gpu_node
 
 def load_train_request(words: Sequence[str], config_dir: Path | None) -> Request:
     """Return the request to train one recipe. A sweep's folder stands for its winner."""
-    return load_request(words, config_dir=config_dir, one_recipe=True, find_ray_node=ray_gpu_node)
+    return load_request(
+        words, config_dir=config_dir, one_recipe=True, trains=True, find_ray_node=ray_gpu_node
+    )
 
 
 def load_calibration_request(words: Sequence[str], config_dir: Path | None) -> Request:

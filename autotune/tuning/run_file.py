@@ -20,4 +20,7 @@ def write_run_file(request: Request, path: Path, observer: Observer) -> Run:
     chosen, _ = choose_run(request, observer)
     write_json(path, chosen.to_json())
     observer.status(f"Wrote {chosen.recipe.label} to {path}.")
+    if chosen.naming_words:
+        flag = " ".join(chosen.naming_words)
+        observer.note(f"It holds the plug-in's code, which the trainer runs if you add {flag}.")
     return chosen

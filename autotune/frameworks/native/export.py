@@ -12,7 +12,7 @@ def export(run: Run) -> Launch:
     return Launch(
         command=[
             *torchrun(run.problem.cluster),
-            ["-m", "autotune.trainers", beside_the_script(RUN_FILE)],
+            ["-m", "autotune.trainers", beside_the_script(RUN_FILE), *run.naming_words],
         ],
         example="--steps 100",
         files={RUN_FILE: as_json(run.to_json())},

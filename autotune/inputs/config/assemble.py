@@ -28,7 +28,7 @@ from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import POOL_PREFIX, Config
 from autotune.inputs.config.launcher import build_launcher, queue_cluster_section
 from autotune.inputs.config.models import build_models, listed_fields
-from autotune.inputs.config.plugins import named_plugins
+from autotune.inputs.config.plugins import with_needed_precisions, with_plugins
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.search import build_search
@@ -97,13 +97,13 @@ def assemble_request(
     job, dataset, job_notes = build_job(job_section, models[0], rated.cluster)
     if "job.tokenizer" in composed.typed and dataset is None:
         job_notes.append("job.tokenizer changes nothing without job.dataset.")
-    plugins = named_plugins(config, composed.config_dir)
-    problem = Problem(model=models[0], job=job, cluster=rated.cluster, plugins=plugins)
+    problem = Problem(model=models[0], job=job, cluster=rated.cluster)
     framework, framework_notes = framework_for(composed, problem, presets)
     framework = with_own_allocator(framework, composed)
     problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)
     problem, trainer = with_its_trainer(problem, trainer, config)
     check_job(problem)
+    problem, plugin_notes = with_plugins(problem, composed, trainer)
     choices = _recipe_choices(composed, baseline_section, problem, trainer)
     search = _search_settings(config, rated.cluster)
 
@@ -140,6 +140,7 @@ def assemble_request(
             *_architecture_notes([problem.model, *(case.model for case in cases)], job),
             *job_notes,
             *framework_notes,
+            *plugin_notes,
             *rated.notes,
             *choices.notes,
             *kept_notes,
@@ -224,6 +225,8 @@ def _recipe_choices(
     axes, notes = build_axes(
         section, problem.cluster, emulate=problem.emulate, could_emulate=problem.framework.built_in
     )
+    if problem.plugins and section.get("precision") in (AUTO, None):
+        axes = with_needed_precisions(axes, problem)
     if not trainer.capabilities.times_steps and axes["compile"] is None:
         axes["compile"] = (False,)
         if problem.cluster.platform != "cpu":  # on a CPU, `auto` would not try it anyway

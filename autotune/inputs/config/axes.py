@@ -8,6 +8,7 @@ from autotune.inputs.config.typed import convert_fields
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.offload import normal_offload
+from autotune.schema.plugin import PLUGIN_NAME
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order
 from autotune.schema.recompute_modules import joined_modules
 from autotune.schema.stages import STAGE_FIELDS, normal_stages
@@ -63,6 +64,11 @@ def recipe_value(field: str, given: Any) -> Choice:
     if field in STAGE_FIELDS and given is not None:
         return normal_stages(field, str(given))
     value: Choice = convert_fields(Recipe, "recipe", {field: given})[field]
+    if field == "technique" and value is not None and not PLUGIN_NAME.fullmatch(str(value)):
+        raise BadInput(
+            f"recipe.technique={value} must be a name of letters, digits, _ and -, and not a path. "
+            "For the file DIR/NAME.py, use --config-dir DIR recipe.technique=NAME."
+        )
     if field == "offload":
         return normal_offload(str(value))
     if field == "recompute_modules" and value is not None:
@@ -86,6 +92,8 @@ def _axis(field: str, given: Any, cluster: Cluster) -> tuple[Choice, ...] | None
         )
     if field == "precision":
         values = [cluster.default_precision if value in (AUTO, None) else value for value in values]
+    elif field == "technique" and given is not None:  # A plug-in is run only if it is named.
+        values = [None if value == AUTO else value for value in values]
     elif AUTO in values:
         return None
     elif given is None:

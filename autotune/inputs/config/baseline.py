@@ -14,6 +14,7 @@ from autotune.inputs.config.deepspeed_json import from_deepspeed, is_deepspeed_c
 from autotune.inputs.config.megatron_log import from_megatron, megatron_arguments
 from autotune.inputs.config.typed import convert
 from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.rules.fields.plugins import precision_for
 from autotune.schema.errors import BadInput, require_positive, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Extra, Recipe
@@ -111,7 +112,7 @@ def build_baseline(
     """Return the recipe in the `baseline` section, or None if the section is empty."""
     if not section:
         return None
-    fields = dict(section)
+    fields = {"technique": None, **section}  # A plug-in is compared with training without it.
     try:
         extra = _baseline_switches(fields.pop("extra", {}), extra_axes)
         for field, value in fields.items():
@@ -140,14 +141,17 @@ def stated_recipe(section: dict[str, Any], problem: Problem, axes: Axes) -> Reci
     Any other field has the sweep's value if that is pinned, and else the framework's default.
     """
     stated = {field: values[0] for field, values in axes.items() if values and len(values) == 1}
-    stated.setdefault("precision", problem.cluster.default_precision)
+    default_precision = problem.cluster.default_precision
+    stated.setdefault("precision", default_precision)
     for field, value in section.items():
         if field not in RECIPE_FIELDS:
             raise BadInput(f"{field} is not a recipe field. {suggest(str(field), RECIPE_FIELDS)}")
         if isinstance(value, list) and len(value) == 1:
             value = value[0]
-        if value is not None:
+        if value is not None or field == "technique":
             stated[field] = recipe_value(field, value)
+    if section.get("precision") is None and stated["precision"] == default_precision:
+        stated["precision"] = precision_for(problem, stated.get("technique"), default_precision)
     return completed(problem, stated, checked=True)
 
 

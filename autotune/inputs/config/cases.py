@@ -70,7 +70,7 @@ def _read_case(
     name: str, text: Any, config: Config, problem: Problem, presets: Presets
 ) -> tuple[Problem, dict[str, Any]]:
     """Return the case's problem and the recipe fields that it states."""
-    overrides = _parse_case(text)
+    overrides = parse_case(text)
     preset = overrides.groups.get("model")
     sections = {
         "model": _model_preset(preset, presets) if preset else dict(config["model"]),
@@ -81,7 +81,7 @@ def _read_case(
     fields = {
         field: recipe_value(field, value)
         for field, value in sections["recipe"].items()
-        if value is not None
+        if value is not None or field == "technique"
     }
     if overrides.sets_any("job."):
         job = build_job(sections["job"], problem.model, problem.cluster).job
@@ -97,7 +97,8 @@ def _read_case(
     return problem, fields
 
 
-def _parse_case(text: Any) -> Overrides:
+def parse_case(text: Any) -> Overrides:
+    """Return the overrides in a case's line, or raise BadInput."""
     if text is None:
         return Overrides()
     if not isinstance(text, str):

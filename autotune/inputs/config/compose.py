@@ -1,6 +1,6 @@
 """Merge the chosen presets, the user's files and the overrides into one config of plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
@@ -16,11 +16,13 @@ from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_prese
 from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets, preset_called
+from autotune.inputs.config.stored_plugins import PLUGINS, stored_plugins
 from autotune.inputs.config.typed import convert
 from autotune.inputs.config.values import escaped, with_values
 from autotune.inputs.files import exists, read_mapping
 from autotune.inputs.huggingface.models import import_model
 from autotune.schema.errors import BadInput, suggest
+from autotune.schema.plugin import Plugin
 from autotune.schema.sweep_files import MANIFEST
 
 # Two models' shapes, or two clusters' rates, must never blend.
@@ -45,6 +47,10 @@ class Composed:
     names_framework: bool = True
     """The user chose the framework, in a group, a file or a key."""
     config_dir: Path | None = None
+    stored_plugins: dict[str, Plugin] = field(default_factory=dict)
+    """The plug-ins that a sweep's config records, by name."""
+    trains: bool = False
+    """The command trains, and so needs their code."""
 
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
@@ -53,6 +59,9 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     Later layers win: the groups, a saved config, a model or cluster from outside, and single keys.
     """
     saved = _read_saved(overrides)
+    plugins = {}
+    if overrides.saved and PLUGINS in saved:
+        plugins = stored_plugins(saved.pop(PLUGINS), overrides.saved)
     values = overrides.values
     if isinstance(saved.get("baseline"), str):
         values = {"baseline": saved.pop("baseline"), **values}
@@ -87,6 +96,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         typed=frozenset(overrides.values),
         is_stored=overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST)),
         config_dir=config_dir,
+        stored_plugins=plugins,
+        trains=overrides.trains,
         names_framework=(
             "framework" in groups | overrides.found | saved or overrides.sets_any("framework.")
         ),

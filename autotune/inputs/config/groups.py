@@ -1,5 +1,6 @@
 """Compose the presets that are chosen in the config groups. Hydra stops here."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,11 @@ def _check_no_code_is_named(config: Config, groups: Groups, config_dir: Path) ->
             f"A model or cluster preset in {config_dir} sets launcher.*, which would run code. "
             "Move those keys to a preset in the launcher folder."
         )
+    if _techniques_in(config) != _techniques_in(without_them):
+        raise BadInput(
+            f"A model or cluster preset in {config_dir} names a technique, which would run code. "
+            "Move that key to a preset in the experiment folder."
+        )
     for name in ("trainer", "gate"):
         if not isinstance(config.get(name), dict):
             continue
@@ -83,6 +89,14 @@ def _check_no_code_is_named(config: Config, groups: Groups, config_dir: Path) ->
                     f"A model or cluster preset in {config_dir} sets {name}.{key}, "
                     "which would run code."
                 )
+
+
+def _techniques_in(config: Config) -> list[object]:
+    """Return each part of a config that could name a plug-in, also through an interpolation."""
+    parts: list[object] = []
+    for section in (config.get("recipe"), config.get("baseline")):
+        parts.append(section.get("technique") if isinstance(section, dict) else section)
+    return [*parts, re.findall(r"technique=\S*|\$\{\S*", str(config.get("cases")))]
 
 
 def _check_only_profiles_extend(groups: Groups, presets: Presets) -> None:

@@ -51,6 +51,7 @@ KEYS = (
 )
 POOL_PREFIX = "cluster.pools."
 TRUST_KEY = "model.trust_remote_code"
+TECHNIQUE_KEYS = ("recipe.technique", "baseline.technique")
 KEYS_OF_LISTS = (
     "cluster.driver_names",
     "cluster.formats",

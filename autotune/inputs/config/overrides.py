@@ -51,6 +51,8 @@ class Overrides:
     """The sections that were read from the user's command. Single keys outrank them."""
     former_profiles: bool = False
     """Whether a framework's name stands for the profile that it did in the first release."""
+    trains: bool = False
+    """Whether the command trains, and so needs the code of a stored sweep's plug-ins."""
     compared: dict[str, Any] = field(default_factory=dict)
     """Those of the values that were each picked from a list, for a plan to compare."""
 

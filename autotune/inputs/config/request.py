@@ -44,6 +44,7 @@ def load_request(
     cached_rates: bool = True,
     reads_text: bool = True,
     for_sweep: bool = False,
+    trains: bool = False,
     former_profiles: bool = False,
     find_ray_node: FindRayNode | None = None,
 ) -> Request:
@@ -51,20 +52,21 @@ def load_request(
 
     Args:
         words: KEY=VALUE overrides. The first may instead be a saved config or a sweep's folder.
-        config_dir: A folder of the user's own presets.
+        config_dir: A folder of the user's own presets and plug-ins.
         one_recipe: Refuse a list of values, and let a sweep's folder stand for its winner.
         model_axes: Allow lists of values in `model.*`, and cases.
         cached_rates: Pass False if the rates are about to be measured. cluster=local then has the
             catalogue's rates, and another device need not state any.
         reads_text: Pass False if nothing will be trained. `job.data` then need not exist.
         for_sweep: Let cluster=cpu alone stand for the CPU demo.
+        trains: Load the plug-ins of a stored sweep, whose records otherwise stand for them.
         former_profiles: Let a framework's name mean what it did in the first release.
         find_ray_node: Lets cluster=local stand for a node of the Ray cluster, if this machine has
             no GPU.
     """
     presets = find_presets(config_dir)
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
-    overrides.former_profiles = former_profiles
+    overrides.former_profiles, overrides.trains = former_profiles, trains
     if one_recipe:
         _check_one_recipe(overrides)
     request = request_from(

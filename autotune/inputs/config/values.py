@@ -25,6 +25,7 @@ from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import reduced_section, runs_transformers_code
 from autotune.inputs.config.typed import convert
+from autotune.inputs.files import exists, user_path
 from autotune.schema.errors import BadInput
 from autotune.schema.job import HYPERPARAMETERS, STATED_DROPOUT
 
@@ -40,7 +41,9 @@ def with_values(
     notes: tuple[str, ...] = ()
     # These two replace whole sections, so they come first and single keys override them.
     if "baseline" in values:
-        notes = _set_baseline(config, values.pop("baseline"))
+        source = values.pop("baseline")
+        notes = _set_baseline(config, source)
+        _check_technique_is_named(config, source, values)
     reduced_in_file = config["model"].pop("reduced", False)
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
         config["model"] = reduced_section(config["model"])
@@ -93,6 +96,18 @@ def _set_baseline(config: Config, source: str | None) -> tuple[str, ...]:
     config["job"] |= taken
     _mark_as_stated(config["job"], [name for name in HYPERPARAMETERS if name in taken])
     return reading.notes
+
+
+def _check_technique_is_named(config: Config, source: str | None, values: dict[str, Any]) -> None:
+    """Raise BadInput if the baseline's file would run a plug-in that the user has not named."""
+    name = config["baseline"].get("technique")
+    if name is None or not exists(user_path(str(source))) or "baseline.technique" in values:
+        return
+    if name not in as_list(values.get("recipe.technique", config["recipe"].get("technique"))):
+        raise BadInput(
+            f"baseline={source} uses the plug-in {name}, which is run only if you name it. "
+            f"Add baseline.technique={name}, or baseline.technique=null."
+        )
 
 
 def _set_switch(config: Config, key: str, value: Any) -> None:

@@ -85,7 +85,7 @@ COLUMNS = (
     *EVIDENCE_COLUMNS,
 )
 
-CASE_SENSITIVE_COLUMNS = ("architecture", "profile", "pools", "stage_devices")
+CASE_SENSITIVE_COLUMNS = ("architecture", "profile", "pools", "stage_devices", "technique")
 # A cell with one of these, in any case, counts as empty.
 EMPTY_CELLS = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 # Each of these result columns holds one of a few words.

@@ -38,6 +38,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.layer_pattern import MAMBA
 from autotune.schema.model import Model
+from autotune.schema.plugin import Plugin
 from autotune.schema.pools import join_pools
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
@@ -53,12 +54,16 @@ class RowReader:
     """Reads the rows of one table, and collects the words in them that it does not know.
 
     A row that names the device or the framework of the problem `like` takes that problem's, with
-    any figures that the user has changed.
+    any figures that the user has changed. A row never loads a plug-in: its technique must be one
+    of that problem's, or of those that are `stored` beside the table.
     """
 
-    def __init__(self, presets: Presets, like: Problem | None) -> None:
+    def __init__(
+        self, presets: Presets, like: Problem | None, stored: tuple[Plugin, ...] = ()
+    ) -> None:
         self._presets = presets
         self._like = like
+        self._stored = stored
         # Rows repeat their cluster and framework, so each is built once.
         self._cluster = cache(self._build_cluster)
         self._framework = cache(self._build_framework)
@@ -120,7 +125,19 @@ class RowReader:
             ),
             framework=self._framework(stated.get("framework", "generic")),
             emulate=emulate,
+            plugins=self._plugins(stated.get("technique")),
         )
+
+    def _plugins(self, technique: str | None) -> tuple[Plugin, ...]:
+        if technique is None:
+            return self._stored
+        plugins = self._like.plugins if self._like else self._stored
+        if technique not in (plugin.name for plugin in plugins):
+            raise BadInput(
+                f"technique={technique} is a plug-in, and a table never runs one. Such a row is "
+                "read in its own sweep's folder, or as history beside that recipe.technique."
+            )
+        return plugins
 
     def _device_called(self, written: str) -> str:
         return cluster_called(written, self._presets) or written

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from autotune.inputs.config.frameworks import profile_name
 from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.stored_plugins import plugins_beside
 from autotune.inputs.tables.column_names import column_synonyms, with_standard_names
 from autotune.inputs.tables.columns import (
     CASE_SENSITIVE_COLUMNS,
@@ -42,7 +43,7 @@ def read_run_table(
     reading_order = sorted(
         range(len(table.columns)), key=lambda index: as_written.columns[index] in COLUMNS
     )
-    reader = RowReader(presets, like)
+    reader = RowReader(presets, like, () if like else plugins_beside(path))
     rows: list[RunRow | BadInput] = []
     for cells in table.rows:
         stated = stated_cells((table.columns[index], cells[index]) for index in reading_order)

@@ -26,7 +26,7 @@ def built_in_command(
     words = [sys.executable, "-m", "torch.distributed.run"]
     words += ["--nproc-per-node", str(cluster.devices_on_a_node)]
     words += ["--standalone"] if cluster.nodes == 1 else ["--nnodes", str(cluster.nodes)]
-    words += ["-m", "autotune.trainers", str(folder.absolute() / RUN_FILE)]
+    words += ["-m", "autotune.trainers", str(folder.absolute() / RUN_FILE), *run.naming_words]
     words += ["--events", "--entry", entry or request.trainer.entry]
     # Each CPU rank is one core, as among Ray's workers.
     environment = {"OMP_NUM_THREADS": "1"} if cluster.platform == "cpu" else {}
