@@ -60,7 +60,7 @@ def _checked_matrices(technique: Technique) -> tuple[str, ...]:
             f'matrices is {matrices!r}, which must be a tuple of patterns, as in ("mlp.*",).'
         )
     for method in CHANGE_A_MATMUL:
-        is_given = getattr(type(technique), method) is not getattr(Technique, method)
+        is_given = getattr(type(technique), method, None) is not getattr(Technique, method, None)
         if is_given and not matrices:
             raise BrokenContract(
                 f"it has {method}() but no matrices, so no layer would use it. "
