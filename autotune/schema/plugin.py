@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from autotune.schema.errors import BadInput
-from autotune.schema.plugin_checks import checked_declarations, checked_type
+from autotune.schema.plugin_checks import checked_declarations, checked_needs, checked_type
 from autotune.schema.plugin_code import PluginCode, blaming, technique_in
 from autotune.schema.recipe import Choice
 from autotune.schema.technique import Cost, Technique
@@ -33,7 +33,6 @@ class Description:
     refusal: str | None
     is_emulated: bool
     cost: Cost
-    has_own_optimizer: bool = False
 
     def changes(self, path: str) -> bool:
         """Return whether the technique changes the matrix at this path in a layer."""
@@ -128,11 +127,12 @@ def _described(plugin: Plugin, problem: "Problem") -> Description:
         refusal = checked_type("refusal() returns", technique.refusal(problem), str, type(None))
         # A technique need not be able to cost what it refuses.
         cost = Cost() if refusal else technique.cost(problem)
+        checked_type("cost() returns", cost, Cost)
         is_emulated = False if refusal else technique.is_emulated(problem)
         return Description(
             **declared,
+            needs=checked_needs(technique, cost),
             refusal=refusal or None,
             is_emulated=checked_type("is_emulated() returns", is_emulated, bool),
-            cost=checked_type("cost() returns", cost, Cost),
-            has_own_optimizer=type(technique).optimizer is not Technique.optimizer,
+            cost=cost,
         )

@@ -6,13 +6,14 @@ from typing import Any
 from autotune.schema.errors import nearest
 from autotune.schema.plugin_code import BrokenContract
 from autotune.schema.recipe import RECIPE_FIELDS, Choice
-from autotune.schema.technique import Technique
+from autotune.schema.technique import Cost, Technique
+from autotune.schema.technique_needs import needs_of
 
 CHANGE_A_MATMUL = ("matmul", "gradients")
 
 
 def checked_declarations(technique: Technique) -> dict[str, Any]:
-    """Return the technique's class attributes, as the fields of a `Description`."""
+    """Return the technique's class attributes but `needs`, as the fields of a `Description`."""
     if not hasattr(technique, "lossy"):
         raise BrokenContract(
             "lossy is missing. Set lossy = True if it changes what is learned, or else False."
@@ -21,7 +22,6 @@ def checked_declarations(technique: Technique) -> dict[str, Any]:
         "name": technique.name,
         "lossy": checked_type("lossy is", technique.lossy, bool),
         "needs_more_steps": checked_type("needs_more_steps is", technique.needs_more_steps, bool),
-        "needs": _checked_needs(technique.needs),
         "matrices": _checked_matrices(technique),
     }
 
@@ -35,8 +35,9 @@ def checked_type(subject: str, value: Any, *kinds: type) -> Any:
     return value
 
 
-def _checked_needs(needs: Any) -> tuple[tuple[str, tuple[Choice, ...]], ...]:
-    checked_type("needs is", needs, Mapping)
+def checked_needs(technique: Technique, cost: Cost) -> tuple[tuple[str, tuple[Choice, ...]], ...]:
+    """Return the values that the technique allows for other fields, stated or implied."""
+    needs = checked_type("needs is", technique.needs, Mapping)
     others = [field for field in RECIPE_FIELDS if field != "technique"]
     for field, values in needs.items():
         if field not in others:
@@ -49,7 +50,14 @@ def _checked_needs(needs: Any) -> tuple[tuple[str, tuple[Choice, ...]], ...]:
                 f"needs[{field!r}] is {values!r}, which must be a tuple of the values that it "
                 'allows, as in {"tp": (1,)}.'
             )
-    return tuple((field, tuple(values)) for field, values in needs.items())
+    allowed = needs_of(technique, cost)
+    for field, values in allowed.items():
+        if not values:
+            raise BrokenContract(
+                f"needs[{field!r}] is {needs[field]!r}, which the trainer cannot run with a "
+                "technique's own optimizer. Leave that field out."
+            )
+    return tuple(allowed.items())
 
 
 def _checked_matrices(technique: Technique) -> tuple[str, ...]:
@@ -60,7 +68,7 @@ def _checked_matrices(technique: Technique) -> tuple[str, ...]:
             f'matrices is {matrices!r}, which must be a tuple of patterns, as in ("mlp.*",).'
         )
     for method in CHANGE_A_MATMUL:
-        is_given = getattr(type(technique), method, None) is not getattr(Technique, method, None)
+        is_given = getattr(type(technique), method) is not getattr(Technique, method)
         if is_given and not matrices:
             raise BrokenContract(
                 f"it has {method}() but no matrices, so no layer would use it. "

@@ -10,6 +10,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Recipe
 from autotune.schema.request import Request
 from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.template import Template
+from autotune.storage.later_readings import with_stored_readings
 from autotune.storage.manifest import Manifest
 
 # The first release's manifests do not list their fields. It had all but these.
@@ -40,7 +41,7 @@ def with_stored_defaults(request: Request, stored: Manifest) -> Request:
 
     A command after `--` is left as it is, since its fields are read from what it really runs.
     """
-    later = later_fields(stored)
+    request, later = with_stored_readings(request, stored), later_fields(stored)
     if not later or request.trainer.capabilities.edits_command:
         return request
     framework = request.problem.framework

@@ -162,7 +162,9 @@ def test_a_file_from_windows_that_prints_leaves_the_json_whole(tmp_path):
 def test_two_versions_stay_apart_without_their_file(tmp_path):
     plugins = []
     for share in (0.5, 0.25):
-        body = f"import dataclasses\n@dataclasses.dataclass\nclass Part:\n    share: 'float' = {share}"
+        body = (
+            f"import dataclasses\n@dataclasses.dataclass\nclass Part:\n    share: 'float' = {share}"
+        )
         path = write_plugin(tmp_path, "mine", body)
         plugins.append(pickle.loads(pickle.dumps(problem_with(path).plugin("mine"))))
         path.unlink()
@@ -178,7 +180,6 @@ def test_needs_narrow_the_search_and_overrule_defaults(tmp_path):
         "recompute": ("mlp",),  # which `auto` does not try
         "recompute_share": (0.3,),  # which no rule lists
         "optimizer": ("muon",),
-        "balanced_muon": (True,),  # which is otherwise left off unasked
     }
     write_plugin(tmp_path, "mine", f"needs = {needs}\n{CHANGES_MLPS}")
     request = request_with(tmp_path, "recipe.technique=null,mine", "recipe.micro_batch=1")
@@ -188,7 +189,6 @@ def test_needs_narrow_the_search_and_overrule_defaults(tmp_path):
         assert mine.values_of(field) == set(values)
     plain = recipes.take(recipes.rows_with({"technique": None}))
     assert plain.values_of("tp") == {1, 2, 4, 8}
-    assert plain.values_of("balanced_muon") == {False}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,12 @@ def test_needs_narrow_the_search_and_overrule_defaults(tmp_path):
         (CHANGES_MLPS, "job.adapter=lora", {}, "job.adapter=lora would freeze"),
         (CHANGES_MLPS, "", {"tp": 2}, "tp splits them"),
         (CHANGES_MLPS, "", {"precision": "fp8"}, "replaces the same layers"),
-        ("def optimizer(self, model, run): ...", "", {"optimizer": "muon"}, "optimizer of its own"),
+        (
+            "def optimizer(self, model, run): ...",
+            "",
+            {"optimizer": "muon"},
+            "needs optimizer=adamw",
+        ),
     ],
 )
 def test_what_a_technique_cannot_do_is_refused(tmp_path, body, words, fields, message):

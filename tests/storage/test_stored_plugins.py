@@ -59,7 +59,9 @@ def test_a_stored_sweep_opens_whole_and_runs_nothing(old, here):
 
 def test_what_needs_the_code_says_so(old):
     for command in ("sweep", "train", "ask"):
-        assert "Add the --config-dir that has halved.py" in in_process(command, old, status=2).stderr
+        assert (
+            "Add the --config-dir that has halved.py" in in_process(command, old, status=2).stderr
+        )
     run_file = old / "best.json"
     run_file.write_text(run_file.read_text().replace("* 0.5", "* 5"))
     with pytest.raises(BadInput, match="needs the code of the plug-in halved"):
@@ -135,6 +137,7 @@ def test_each_plugin_trains_as_itself_on_a_reused_worker_and_under_torchrun(here
     best["recipe"]["technique"] = "tripled"
     best["plugin"] = {"name": "tripled", "path": "gone.py", "package": "", "source": source}
     Path("run.json").write_text(json.dumps(best))
-    command = [BIN / "torchrun", "--standalone", "-m", "autotune.trainers", "run.json"]
+    command = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["-m", "autotune.trainers", "run.json"]
     done = subprocess.run([*command, "--technique", "tripled"], capture_output=True, text=True)
     assert f"loss {losses['tripled'][-1]:7.4f}" in done.stderr

@@ -27,6 +27,7 @@ from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import POOL_PREFIX, Config
 from autotune.inputs.config.launcher import build_launcher, queue_cluster_section
+from autotune.inputs.config.megatron_kernel import settle_megatron_kernel
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.plugins import with_needed_precisions, with_plugins
 from autotune.inputs.config.presets import Presets
@@ -104,6 +105,9 @@ def assemble_request(
     problem, trainer = with_its_trainer(problem, trainer, config)
     check_job(problem)
     problem, plugin_notes = with_plugins(problem, composed, trainer)
+    composed, baseline_section, kept, kernel_notes = settle_megatron_kernel(
+        composed, baseline_section, kept, problem
+    )
     choices = _recipe_choices(composed, baseline_section, problem, trainer)
     search = _search_settings(config, rated.cluster)
 
@@ -144,6 +148,7 @@ def assemble_request(
             *rated.notes,
             *choices.notes,
             *kept_notes,
+            *kernel_notes,
             *case_notes,
         ),
         framework_notes=tuple(framework_notes),

@@ -1,8 +1,7 @@
 """The rule of `recipe.technique`, and what a technique leaves legal for the later fields."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple, get_args
 
 from autotune.rules.fields.table import RuleTable
@@ -28,14 +27,6 @@ class Need(NamedTuple):
 OF_CHANGED_MATRICES = (
     Need("tp", (1,), "it changes whole matrices, and tp splits them"),
     Need("precision", WIDE_PRECISIONS, "a precision under 16 bits replaces the same layers"),
-)
-_OWN = "it has an optimizer of its own"
-OF_AN_OWN_OPTIMIZER = (
-    Need("optimizer", ("adamw",), _OWN),
-    Need("optimizer_in_backward", (False,), _OWN),
-    Need("optimizer_state_dtype", ("fp32",), _OWN),
-    Need("precision_aware_optimizer", (False,), _OWN),
-    Need("offload", ("none", "activations"), _OWN),
 )
 
 
@@ -69,24 +60,17 @@ def _refusal(problem: Problem, technique: Description) -> str | None:
     return None
 
 
-@lru_cache(maxsize=256)
-def needs_of(technique: Description) -> tuple[Need, ...]:
-    """Return what the technique declares that it needs, and what follows from what it changes."""
-
-    def needs() -> Iterator[Need]:
-        yield from (Need(field, values) for field, values in technique.needs)
-        if technique.matrices:
-            yield from OF_CHANGED_MATRICES
-        if technique.has_own_optimizer:
-            yield from OF_AN_OWN_OPTIMIZER
-
-    return tuple(needs())
+def _needs(technique: Description, field: str) -> list[Need]:
+    """Return what the technique needs of the field, with what follows from its matrices."""
+    needs = [Need(name, values) for name, values in technique.needs if name == field]
+    if technique.matrices:
+        needs += [need for need in OF_CHANGED_MATRICES if need.field == field]
+    return needs
 
 
 def is_narrowed(problem: Problem, field: str) -> bool:
     """Return whether any of the problem's techniques limits the field."""
-    techniques = (problem.technique(plugin.name) for plugin in problem.plugins)
-    return any(need.field == field for technique in techniques for need in needs_of(technique))
+    return any(_needs(problem.technique(plugin.name), field) for plugin in problem.plugins)
 
 
 def precision_for(problem: Problem, technique: Choice, default: Choice) -> Choice:
@@ -104,9 +88,8 @@ def within_technique(
     name = earlier.get("technique")
     if name is None or field == "technique":
         return legal
-    for need in needs_of(problem.technique(str(name))):
-        if need.field == field:
-            legal = _within(legal, need, str(name))
+    for need in _needs(problem.technique(str(name)), field):
+        legal = _within(legal, need, str(name))
     return legal
 
 

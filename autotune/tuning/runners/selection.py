@@ -129,6 +129,8 @@ def _should_screen(request: Request, candidates: Candidates) -> bool:
     if request.trainer.screen is not None:
         return request.trainer.screen
     problem, search = request.problem, request.search
+    if any(not problem.technique(plugin.name).cost.has_backward for plugin in problem.plugins):
+        return False  # Proxies find their way through a step by its backward pass.
     # Listed cases are all to be run, and every recipe on a Pareto front is a finalist.
     if request.cases or search.seeks_memory:
         return False
