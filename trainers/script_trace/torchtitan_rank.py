@@ -90,7 +90,9 @@ def _stand_ins(module: Any, config: Any) -> Iterator[str]:
     """Replace what needs a GPU or a later torch, and yield what stands in for it."""
     from torchtitan.models.common.attention import FlexAttention, VarlenAttention
     from torchtitan.models.common.decoder import Decoder
+    from torchtitan.tools import utils
 
+    utils.get_cuda_flash_attention_impl = nothing  # or varlen would import FlashAttention-3 or -4
     model = config.model_spec.model
     for kind in (FlexAttention, VarlenAttention):
         if any(model.traverse(kind.Config)):
