@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autotune.schema.lossy_choices import choice_of, reference_of
 from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
+from autotune.schema.technique import Technique
 
 from .data import local_batch, tokenize
 from .device import device_name
@@ -22,6 +23,7 @@ from .group import process_group
 from .lifecycle import run_on_device
 from .memory import memory_meter
 from .model import Decoder
+from .parallel.simulated import SimulatedRanks
 from .precision.casts import counting_clips
 from .training import Training
 from .weights import local_shard
@@ -34,6 +36,7 @@ def learn(run: Run, rank: Rank) -> Iterator[Event]:
     """Yield the steps of one gate run, with a few probes of the gradient if its recipe is lossy.
 
     Every matrix that any layout could quantise is quantised, so the verdict holds for all layouts.
+    If the recipe quantises its collectives, the device plays several ranks in turn.
     """
     return run_on_device(run, rank, partial(process_group, rank, 1), _learn)
 
@@ -41,12 +44,13 @@ def learn(run: Run, rank: Rank) -> Iterator[Event]:
 def _learn(run: Run, device: torch.device) -> Iterator[Event]:
     yield Started(device_name=device_name(device), peak_flops_per_s=math.inf)
     meter = memory_meter(device, NO_LIMIT_BYTES)
-    training = Training(run, device, kept_in_bf16=())
+    training_class = SimulatedRanks if run.recipe.collective_dtype else Training
+    training = training_class(run, device, kept_in_bf16=())
     training.materialize()
     # Whatever its seed, a run reads the same batches, so that curves compare step by step.
     job = replace(run.problem.job, seed=0)
     tokens = tokenize(run.text, run.problem.model.vocab)
-    probed_steps = _probed_steps(run)
+    probed_steps = _probed_steps(run, training.decoder)
     for number in range(1, run.steps + 1):
         batch = local_batch(tokens, job, number, dp_rank=0, dp=1).to(device)
         if number in probed_steps:
@@ -70,11 +74,33 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
         yield step
 
 
-def _probed_steps(run: Run) -> set[int]:
-    """Return evenly spaced steps if the recipe is lossy, and else none."""
-    if choice_of(run.recipe) == reference_of(run.recipe):
+def _probed_steps(run: Run, decoder: Decoder) -> set[int]:
+    """Return evenly spaced steps if the recipe is lossy and has a gradient to probe."""
+    if choice_of(run.recipe, run.problem) == reference_of(run.recipe):
+        return set()
+    if not _has_comparable_gradient(run, decoder):
         return set()
     return {math.ceil(run.steps * number / PROBES) for number in range(1, PROBES + 1)}
+
+
+def _has_comparable_gradient(run: Run, decoder: Decoder) -> bool:
+    """Return whether a step follows a gradient of the plain model's own parameters."""
+    name = run.recipe.technique
+    if name is None:
+        return True
+    has_own_optimizer = (
+        type(run.problem.plugin(name).technique).optimizer is not Technique.optimizer
+    )
+    if has_own_optimizer or not run.problem.technique(name).cost.has_backward:
+        return False
+    with torch.device("meta"):
+        plain = Decoder(decoder.model)
+    return _trained_shapes(decoder) == _trained_shapes(plain)
+
+
+def _trained_shapes(decoder: Decoder) -> list[torch.Size | None]:
+    """Return each parameter's shape, or None for one that is frozen."""
+    return [weight.shape if weight.requires_grad else None for weight in decoder.parameters()]
 
 
 def _probe(training: Training, batch: Tensor, step: int) -> Probe | None:

@@ -55,12 +55,12 @@ class Group:
         """Return the time of a broadcast, in which every shard passes along the ring."""
         return self.ring_s(size_bytes * self._ranks / np.maximum(1, self._ranks - 1))
 
-    def all_to_all_s(self, size_bytes: Column) -> Column:
+    def all_to_all_s(self, size_bytes: Column, calls: Column = 1) -> Column:
         """Return the time for each rank to send so many bytes, in equal parts to all."""
         part_bytes = size_bytes / self._ranks
         near_s = part_bytes * (self._linked - 1) / self._link_bytes_per_s
         far_s = part_bytes * (self._ranks - self._linked) / self._rates.nic_bytes_per_s
-        latency_s = self._latency_s(np.sqrt(self._ranks))
+        latency_s = calls * self._latency_s(np.sqrt(self._ranks))
         return when(self._ranks > 1, _with_latency(np.maximum(near_s, far_s), latency_s))
 
     def send_s(self, size_bytes: Column) -> Column:

@@ -58,3 +58,10 @@ def needs_the_gate(recipe: Recipe, problem: Problem | None = None) -> bool:
     if recipe.optimizer in FULL_PRECISION_OPTIMIZERS:
         return True
     return bool(lossy_settings(replace(recipe, optimizer="adamw"), problem))
+
+
+def without_collectives(recipe: Recipe) -> Recipe:
+    """Return what one device runs for each rank that it plays in a gate run of ZeRO++."""
+    if recipe.collective_dtype is None:
+        return recipe
+    return replace(recipe, collective_dtype=None, shard_group=None)

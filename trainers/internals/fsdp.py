@@ -1,4 +1,4 @@
-"""This module has FSDP2's private `replicate`, and two workarounds for `fully_shard`."""
+"""This module has the private parts of FSDP2 that we use, and two workarounds for it."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,9 +8,27 @@ from unittest import mock
 import torch
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+    DefaultAllGather,
+    DefaultReduceScatter,
+)
 
-__all__ = ["integer_weights_shardable", "replicate", "resharding_to"]
+__all__ = [
+    "DefaultAllGather",
+    "DefaultReduceScatter",
+    "integer_weights_shardable",
+    "parameters_of_unit",
+    "replicate",
+    "resharding_to",
+]
+
+
+def parameters_of_unit(unit: FSDPModule) -> list[torch.nn.Parameter]:
+    """Return the parameters that a unit owns, in their order in its collectives' buffers."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return [] if group is None else [owned.sharded_param for owned in group.fsdp_params]
 
 
 @contextmanager

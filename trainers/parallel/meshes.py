@@ -65,6 +65,12 @@ class Meshes:
         self.pp = _dimension(self.dense.grid, "pp")
         self.cp = _groups(device_type, cp, tp)["group"] if cp > 1 else None
 
+        # ZeRO++ sums gradients along a node's ranks, which is the second dimension, and then the
+        # first.
+        self.nodes = None
+        if recipe.collective_dtype and problem.cluster.nodes > 1:
+            self.nodes = _groups(device_type, dist.get_world_size() // problem.cluster.nodes, 1)
+
         self.experts = self.ep = self.expert_tp = None
         if problem.model.experts and max(tp, recipe.ep) > 1:
             # Expert parallelism takes over tp's ranks first, and what is left of tp splits each

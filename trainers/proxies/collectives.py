@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -40,7 +41,8 @@ def _purpose(call: CollectiveCall, meshes: Meshes) -> Purpose:
     if call.kind == "send":
         return "pp"
     candidates: list[tuple[Purpose, DeviceMesh | None]] = []
-    if call.kind == "all_to_all":
+    # ZeRO++ exchanges packed bytes, perhaps among the same ranks as cp.
+    if call.kind == "all_to_all" and call.inputs[0].dtype != torch.uint8:
         candidates += [("ep", meshes.ep), ("cp", meshes.cp)]
     candidates += [("tp", meshes.tp), ("tp", meshes.expert_tp)]
     ranks = dist.get_process_group_ranks(call.group)

@@ -23,6 +23,8 @@ class Sharding:
     copies_out_of_gathers = False
     # A unit's gradients, and then their shards, are allocated only as its backward produces them.
     allocates_gradients_late = False
+    # ZeRO++ has a kernel for each of its steps, where the built-in trainer has torch's operators.
+    fuses_quantisation = True
 
     def __init__(self, layouts: "Layouts") -> None:
         self._layouts = layouts
@@ -101,6 +103,21 @@ class Sharding:
         return self._layouts.grad_bytes
 
     @cached_property
+    def quantises(self) -> Column:
+        """Whether weights and gradients travel in the blocks of ZeRO++."""
+        return self._layouts.recipes.have("collective_dtype", "int8")
+
+    @cached_property
+    def quantising_bytes(self) -> Column:
+        """What ZeRO++ holds for each element of the gradient that it is exchanging."""
+        layouts = self._layouts
+        if layouts.problem.cluster.nodes == 1:
+            return 0.0
+        fp16_copy = when(~layouts.recipes.have("precision", "fp16"), 2)
+        # Beside that lie 4 bits sent and 4 received, or else the scaled values in fp32.
+        return when(self.quantises, fp16_copy + (1 if self.fuses_quantisation else FP32_BYTES))
+
+    @cached_property
     def sums_late(self) -> Column:
         """Whether ZeRO-1 all-reduces the whole gradient, and only once backward is over."""
         return (self._layouts.zero == 1) & self._layouts.problem.framework.late_zero1_sum
@@ -161,6 +178,7 @@ class Fsdp2(Sharding):
     keeps_shards_beside_whole_gradients = False
     copies_out_of_gathers = True
     allocates_gradients_late = True
+    fuses_quantisation = False
 
     def _wraps_replicas(self) -> Column:
         return self._layouts.problem.cluster.devices > self._layouts.pp

@@ -9,6 +9,7 @@ from autotune.priors.columns import Column, when
 from autotune.priors.network import Group
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Parameters, Stage
+from autotune.priors.time.zeropp import BYTES_PER_GATHERED_WEIGHT, ZeroPlusPlus
 from autotune.workload.shard import FP32_BYTES
 
 BUCKET_BYTES = 160e6  # of gradients, where they are not reduced unit by unit
@@ -36,6 +37,7 @@ class DataParallel:
         if layouts.problem.model.experts:
             experts = Group(rates, layouts.expert_shards, layouts.ep * layouts.expert_tp)
             self._groups.append(ShardGroup(experts, layouts.expert_shards, layouts.expert_peers))
+        self._zeropp = ZeroPlusPlus(stage) if np.any(self._sharding.quantises) else None
 
     @cached_property
     def gathers(self) -> Column:
@@ -64,15 +66,23 @@ class DataParallel:
         reducing = when(sharding.works_in_units, self.reductions * gradient_bytes)
         gathering = when(sharding.copies_every_weight, self.gathers * 2 * stage.bytes_per_weight)
         moved_bytes = stage.trained.whole * (adding + reducing) + stage.parameters.whole * gathering
+        if self._zeropp is not None:
+            quantising_bytes = self._zeropp.moved_bytes(self.gathers, self.reductions)
+            moved_bytes = moved_bytes + when(sharding.quantises, quantising_bytes)
         return moved_bytes / self._rates.memory_bytes_per_s
 
     def collectives_s(self) -> Column:
         """Return the time of all the step's gathers and reductions."""
         total_s = self._gathers_s()
+        bytes_per_gradient = self._sharding.reduced_bytes
+        if self._zeropp is not None:
+            quantises = self._sharding.quantises
+            exchanges_s = self.reductions * self._zeropp.exchange_s(self._calls)
+            total_s = total_s + when(quantises, exchanges_s)
+            share = self._zeropp.quantised_gradients / np.maximum(1, self._stage.trained.whole)
+            bytes_per_gradient = bytes_per_gradient * np.maximum(0, 1 - when(quantises, share))
         for shard_group, trained in zip(self._groups, self._stage.trained, strict=False):
-            total_s = total_s + self._reductions_s(
-                shard_group, trained * self._sharding.reduced_bytes
-            )
+            total_s = total_s + self._reductions_s(shard_group, trained * bytes_per_gradient)
         return total_s
 
     @cached_property
@@ -137,6 +147,9 @@ class DataParallel:
         recipes = layouts.recipes
         in_fp8 = recipes.have("fp8_param_gather", True) & recipes.have("precision", "fp8")
         width = np.where(in_fp8, 0.5, 1)
+        if self._zeropp is not None:
+            in_int8 = BYTES_PER_GATHERED_WEIGHT / layouts.compute_bytes
+            width = np.where(sharding.quantises, in_int8, width)
         sizes = (
             np.where(
                 sharding.stores_shards, every * stage.bytes_per_weight, trained * stepped_bytes
