@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from autotune.frameworks.legality import check_recipe
+from autotune.rules.fields.attention import why_missing, why_unsuited
 from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
@@ -68,6 +69,11 @@ def _why_skipped(case: Case) -> str | None:
     needs_gpu = has_gpu_kernels or case.work in ("trial_on_full_cache", "kernels")
     if needs_gpu and cluster.platform == "cpu":
         return "it is for a GPU"
+    kernel = recipe.attention_kernel
+    if kernel in NAMED_KERNELS:
+        refusal = why_unsuited(problem, kernel) or why_missing(problem, kernel)
+        if refusal:
+            return f"there are no {kernel} kernels here: {refusal}"
     if case.work == "kernels" and not set(LOW_PRECISIONS) & set(cluster.formats):
         return f"torch has no kernels under 16 bits for {cluster.device}"
     for package in _packages_needed(case):

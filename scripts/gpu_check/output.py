@@ -44,6 +44,7 @@ def write_cluster_file(folder: Path, cluster: Cluster, rates: Mapping[str, float
         "memory": f"{cluster.memory_bytes}B",
         "formats": list(cluster.formats),
         "blockwise_fp8": cluster.blockwise_fp8,
+        "compute_capability": cluster.compute_capability,
         **rates,
     }
     path = folder / CONFIG_DIR / "cluster" / f"{cluster.device}.yaml"

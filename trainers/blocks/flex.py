@@ -55,6 +55,7 @@ def attend_with_mask(
         return_aux=AuxRequest(lse=sinks_H is not None),
     )
     if sinks_H is not None:
+        assert figures.lse is not None
         # A sink adds exp(sink) to the softmax's denominator, which was exp(lse).
         kept_BHS = torch.sigmoid(figures.lse - sinks_H[:, None])
         mixed_BHSK = mixed_BHSK * kept_BHS[..., None].to(mixed_BHSK.dtype)
