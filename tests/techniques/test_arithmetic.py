@@ -113,7 +113,7 @@ def test_hadamard_rounds_without_bias_and_saves_half_a_byte_a_value():
     values = torch.rand(100_000, generator=torch.Generator().manual_seed(0)) * 0.3
     values[0] = 7.0  # so the scale is 1, and rounding to the nearest would give only zeros
     codes, scale = module["quantised"](values, bits=4)
-    assert (codes * scale).mean() == pytest.approx(values.mean(), rel=0.03)
+    assert (codes * scale).mean().item() == pytest.approx(values.mean().item(), rel=0.03)
 
     inputs, weight, _ = operands(tokens=32)
     codes, *_ = module["Hadamard"]().saved_for_backward(inputs, weight)
