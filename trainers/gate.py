@@ -17,7 +17,7 @@ from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
 from autotune.schema.technique import Technique
 
 from .data import local_batch, tokenize
-from .device import device_name
+from .device import device_name, synchronize
 from .failures import diverged
 from .group import process_group
 from .lifecycle import run_on_device
@@ -58,12 +58,13 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
             if probe is not None:
                 yield probe
         start_s = time.perf_counter()
-        loss, grad_norm = (figure.item() for figure in training.step(batch))
+        loss, grad_norm = training.step(batch)
+        synchronize(device)
         time_s = time.perf_counter() - start_s
         step = Step(
             number=number,
-            loss=loss,
-            grad_norm=grad_norm,
+            loss=loss.item(),
+            grad_norm=None if grad_norm is None else grad_norm.item(),
             time_s=time_s,
             warmup=False,
             peak_bytes=meter.peak_bytes,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.problem import Problem
 from autotune.schema.readings import LayerKind
 from autotune.schema.recipe import LOW_PRECISIONS, MATRIX_OPTIMIZERS, Recipe
@@ -16,10 +17,23 @@ def trainer_chunks(problem: Problem, recipe: Recipe) -> tuple[range, ...]:
     return problem.chunks(recipe, "flops")
 
 
+def without_backward(problem: Problem, recipe: Recipe) -> str | None:
+    """Return the technique whose step has no backward pass, by which proxies find their way."""
+    if recipe.technique is None or problem.technique(recipe.technique).cost.has_backward:
+        return None
+    return f"technique={recipe.technique}, whose step has no backward pass"
+
+
 def untraceable(problem: Problem, recipe: Recipe) -> str | None:
     """Return the setting that a trace cannot follow, with the reason, if there is one."""
+    if reason := without_backward(problem, recipe):
+        return reason
     if recipe.compile:
         return "compile=true, since the compiler plans its own buffers"
+    if recipe.attention_kernel == "flex":
+        return "attention_kernel=flex, which is compiled"
+    if recipe.attention_kernel == "cudnn" and problem.model.kv_lora_rank:
+        return "attention_kernel=cudnn with MLA, whose narrow values no CPU kernel takes"
     if recipe.optimizer.endswith("8bit"):
         return f"optimizer={recipe.optimizer}, whose step torchao compiles"
     if problem.trials_in_transformers:
@@ -41,6 +55,9 @@ def _untraceable_in_transformers(problem: Problem, recipe: Recipe) -> str | None
         "job.adapter=qlora, whose kernels bitsandbytes calls itself": job.adapter == "qlora",
         f"offload={recipe.offload}, since FSDP needs a GPU for it": recipe.offload != "none",
         f"optimizer={recipe.optimizer}, which needs values": recipe.optimizer != "adamw",
+        f"attention_kernel={recipe.attention_kernel}, which needs a GPU": (
+            recipe.attention_kernel in NAMED_KERNELS
+        ),
         f"precision={recipe.precision}, which Accelerate has only on a GPU": (
             recipe.precision not in ("fp32", "bf16")
         ),
@@ -48,7 +65,7 @@ def _untraceable_in_transformers(problem: Problem, recipe: Recipe) -> str | None
             recipe.fused_norm or (recipe.fused_loss and job.task == "lm")
         ),
         "FlashAttention on packed rows, which needs a GPU": (
-            job.packing and recipe.attention_kernel == "flash"
+            job.packing and recipe.attention_kernel != "math"
         ),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

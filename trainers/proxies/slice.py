@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotune.rules.proxies import PROXY_MICRO_BATCHES, layer_kinds, slice_layers
+from autotune.rules.proxies import PROXY_MICRO_BATCHES, layer_kinds, slice_layers, without_backward
 from autotune.schema.readings import Collective, Cost, LayerKind, Part, Slice
 from autotune.schema.run import Event, Failure, Rank, Run, Started
 
@@ -173,6 +173,8 @@ def _measure(run: Run, device: torch.device) -> Slice | Failure:
     def mark(mark: Mark) -> None:
         timer.mark(mark)
 
+    if reason := without_backward(run.problem, run.recipe):
+        return Failure(status="failed", message=f"A slice cannot time {reason}. Use trainer=full.")
     layers = slice_layers(run.problem, run.recipe)
     training = MarkedTraining(run, device, layers, mark, without_pipeline=True)
     meter = memory_meter(device, run.problem.cluster.memory_bytes)
