@@ -52,18 +52,14 @@ def lossless_variants(variant: Variant, recipe: Recipe, stack: Stack | None) -> 
     # Under mixed precision, the frozen matrices compute in 16 bits however they were loaded.
     if job.fp32_frozen_weights and job.adapter != "none" and recipe.precision != "fp32":
         bases.append(variant.then(_loaded_in_16_bits(variant.problem)))
-    return [found for base in bases for found in _with_kernels(base, recipe, stack)]
+    return [found for base in bases for found in _with_liger(base, stack)]
 
 
-def _with_kernels(variant: Variant, recipe: Recipe, stack: Stack | None) -> list[Variant]:
+def _with_liger(variant: Variant, stack: Stack | None) -> list[Variant]:
     variants = [variant]
     if not isinstance(stack, TrainerStack):
         return variants
     problem = variant.problem
-    if recipe.attention_kernel == "math":
-        fields: dict[str, Choice] = {"attention_kernel": "flash"}
-        sdpa = Variant(problem, fields, switches={"attn_implementation": "sdpa"})
-        variants.append(variant.then(sdpa))
     can_use_liger = problem.job.task == "lm" and problem.cluster.platform != "cpu"
     if can_use_liger and not stack.switch_value("use_liger_kernel"):
         liger = Variant(
@@ -71,7 +67,7 @@ def _with_kernels(variant: Variant, recipe: Recipe, stack: Stack | None) -> list
             {"fused_norm": True, "fused_loss": True},
             switches={"use_liger_kernel": True},
         )
-        variants.append(variants[-1].then(liger))
+        variants.append(variant.then(liger))
     return variants
 
 

@@ -36,7 +36,7 @@ SEARCHED_FIELDS = (
 YIELDING_FIELDS = (
     *("vpp", "pp_schedule", "stage_layers", "stage_recompute", "tp_overlap", "shard_group"),
     *("recompute_share", "recompute_modules", "offload_share", "loss_kernel", "expert_tp"),
-    *("attention_kernel", "master_weights", "grad_dtype"),
+    *("attention_kernel", "master_weights", "grad_dtype", "collective_dtype"),
 )
 MOST_CHANGED_FIELDS = 5
 MOST_EDITS_WRITTEN = 6  # Each reads the user's files again.

@@ -3,6 +3,10 @@ extends: generic
 name: automodel
 version: NeMo AutoModel of 2026
 aliases: [nemo-automodel]
+choices:
+  technique: [null]
+  balanced_muon: [false]
+  collective_dtype: [null]
 usual:
   zero: 3
 sharding: fsdp2

@@ -4,6 +4,7 @@ version: DeepSpeed 0.20
 target: deepspeed
 aliases: [megatron-deepspeed]
 choices:
+  technique: [null]
   vpp: [1]
   pp_schedule: [1f1b]
   sequence_parallel: [false]

@@ -10,6 +10,7 @@ shards_logits: false  # its tp plan gathers the output of lm_head
 sharding: fsdp2
 rl_sharding: fsdp2
 choices:
+  technique: [null]
   pp: [1]
   ep: [1]
   expert_tp: [null]

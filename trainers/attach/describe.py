@@ -1,5 +1,6 @@
 """Describe what a rank trains, and on what: the fields of `Setup` that are not its settings."""
 
+import importlib.metadata
 import importlib.util
 import json
 import math
@@ -15,6 +16,8 @@ from .tasks import describe_task
 
 TOOLS = ("axolotl", "llamafactory", "swift", "trl")  # The first three build on TRL.
 OPTIONAL_PACKAGES = ("deepspeed", "liger_kernel", "flash_attn", "bitsandbytes")
+# Transformers knows these by their distributions, since FlashAttention 4 has the module of 2.
+OPTIONAL_DISTRIBUTIONS = ("flash_attn_3", "flash_attn_4")
 # The driver may edit these, so it needs their names in this release and their values.
 EDITABLE_ARGUMENTS = (
     *("gradient_checkpointing", "activation_checkpointing", "activation_offloading"),
@@ -67,7 +70,7 @@ def describe_trainer(trainer: Any) -> dict[str, Any]:
         "tool": tool,
         "tool_version": str(getattr(sys.modules[tool], "__version__", "")),
         "replicas_per_rank": max(1, arguments.n_gpu),
-        "installed": [name for name in OPTIONAL_PACKAGES if importlib.util.find_spec(name)],
+        "installed": _installed_packages(),
         "arguments": _values(arguments, EDITABLE_ARGUMENTS),
         "hyperparameters": _values(arguments, HYPERPARAMETERS),
         "attention_backends": _attention_backends(trainer.model),
@@ -77,6 +80,14 @@ def describe_trainer(trainer: Any) -> dict[str, Any]:
     }
     description["arguments"]["accelerator_config"] = _changed_fields(arguments.accelerator_config)
     return description
+
+
+def _installed_packages() -> list[str]:
+    installed = [name for name in OPTIONAL_PACKAGES if importlib.util.find_spec(name)]
+    for name in OPTIONAL_DISTRIBUTIONS:
+        if list(importlib.metadata.distributions(name=name)):
+            installed.append(name)
+    return installed
 
 
 def _steps_per_cycle(arguments: Any) -> int:
@@ -115,7 +126,11 @@ def _adapter(model: Any) -> dict[str, Any]:
 
 
 def _attention_backends(model: Any) -> list[str]:
-    flags = {"sdpa": "_supports_sdpa", "flash_attention_2": "_supports_flash_attn"}
+    flags = {
+        "sdpa": "_supports_sdpa",
+        "flash_attention_2": "_supports_flash_attn",
+        "flex_attention": "_supports_flex_attn",
+    }
     return [name for name, flag in flags.items() if getattr(model, flag, False)]
 
 

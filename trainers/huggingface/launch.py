@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType, check_cuda_p2p_ib_support
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import HfArgumentParser
 
 from autotune.frameworks.transformers.accelerate import accelerate_config
@@ -39,7 +40,11 @@ def launched(run: Run, device: torch.device) -> Iterator[str]:
     """
     variables = _variables(accelerate_config(run.problem, run.recipe), device)
     allowed_tf32 = torch.get_float32_matmul_precision()
-    with mock.patch.dict(os.environ, variables), tempfile.TemporaryDirectory() as folder:
+    with (
+        mock.patch.dict(os.environ, variables),
+        tempfile.TemporaryDirectory() as folder,
+        _attention_backend(run),
+    ):
         try:
             yield folder
         except ValueError as error:
@@ -56,6 +61,13 @@ def launched(run: Run, device: torch.device) -> Iterator[str]:
             if has_set_tf32 and device.type == "cuda":  # the Trainer does so for the whole process
                 torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
                 torch.set_float32_matmul_precision(allowed_tf32)
+
+
+def _attention_backend(run: Run) -> AbstractContextManager[object]:
+    """Return the context in which the export asks a script to train, for cuDNN's attention."""
+    if run.recipe.attention_kernel == "cudnn":
+        return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+    return nullcontext()
 
 
 def _variables(config: Mapping[str, Any], device: torch.device) -> dict[str, str]:

@@ -12,6 +12,7 @@ from peft import LoraConfig
 
 from autotune.frameworks.transformers.architectures import config_of
 from autotune.frameworks.transformers.configs import model_keywords, peft_config
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.run import Run
@@ -76,6 +77,8 @@ def _build(run: Run) -> Any:
     model: Any = build(config, _architecture(problem), source, **keywords)
     if problem.model.kind == "diffusion":
         model = torch.nn.Module.to(model, getattr(torch, keywords["dtype"]))
+    if run.recipe.attention_kernel in NAMED_KERNELS:
+        _check_attention(model, run, keywords["attn_implementation"])
     _set_for_the_job(model, problem)
     return model
 
@@ -95,6 +98,16 @@ def _architecture(problem: Problem) -> str:
     if name is None:
         raise BadInput(f"transformers has no class of {model_type} for job.task={task}.")
     return name
+
+
+def _check_attention(model: Any, run: Run, wanted: str) -> None:
+    """Raise if transformers has put another kernel in the place of the recipe's."""
+    found = model.config._attn_implementation
+    if found != wanted:
+        raise AutotuneError(
+            f"{type(model).__name__} runs {found} in the place of {wanted}, so it cannot have "
+            f"recipe.attention_kernel={run.recipe.attention_kernel}. Choose another kernel."
+        )
 
 
 def _check_parameters(model: Any, problem: Problem) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import QUANTISED_KEYS, quantiser_input
 from autotune.frameworks.deepspeed.sizes import written_sizes
 from autotune.frameworks.hyperparameters import stated_values
 from autotune.schema.offload import offloaded
@@ -26,6 +27,8 @@ def deepspeed_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
         "communication_data_type": recipe.grad_dtype,
         "zero_optimization": _zero(problem, recipe),
     }
+    if recipe.collective_dtype:
+        config |= quantiser_input(problem)
     # Unasked, a section would put DeepSpeed's learning rate in the place of the user's.
     if adamw := stated_values(job, {"learning_rate": "lr", "adam_eps": "eps"}):
         config["optimizer"] = adamw_section(adamw, on_a_cpu=problem.cluster.platform == "cpu")
@@ -53,6 +56,8 @@ def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     }
     if recipe.secondary_shard_group:
         zero["zero_hpz_partition_size"] = recipe.secondary_shard_group
+    if recipe.collective_dtype:
+        zero |= dict.fromkeys(QUANTISED_KEYS, True)
     if "disk" in parts:
         destination = {"device": "nvme", "nvme_path": problem.cluster.disk_path or "/tmp"}
     else:

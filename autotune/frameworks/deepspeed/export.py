@@ -8,6 +8,7 @@ from autotune.frameworks.deepspeed.config import (
     deepspeed_config,
     trainer_config,
 )
+from autotune.frameworks.deepspeed.quantisation import QUANTISER_BUILD
 from autotune.frameworks.deepspeed.trainer import trainer_variant
 from autotune.frameworks.hyperparameters import left_to_the_user
 from autotune.frameworks.launch import (
@@ -20,6 +21,7 @@ from autotune.frameworks.launch import (
     torchrun,
 )
 from autotune.frameworks.transformers.arguments import KBIT_UPCAST
+from autotune.schema.attention_kernels import PACKAGES
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -36,6 +38,7 @@ WRITTEN_FIELDS = (
     "dp_overlap",
     "precision",
     "grad_dtype",
+    "collective_dtype",
 )
 SCRIPT_FIELDS = (
     *("tp", "cp", "pp", "ep", "tp_overlap", "recompute", "recompute_share"),
@@ -48,6 +51,13 @@ LAYOUT_FLAGS = {
     "pp": "--pipeline-model-parallel-size",
     "cp": "--ds-sequence-parallel-size",
     "ep": "--moe-expert-parallel-size",
+}
+ATTENTION_CALLS = {
+    "flash2": "flash_attn.flash_attn_func",
+    "flash3": "flash_attn_interface.flash_attn_func",
+    "flash4": "flash_attn.cute.flash_attn_func",
+    "cudnn": "torch's SDPA, inside torch.nn.attention.sdpa_kernel(SDPBackend.CUDNN_ATTENTION)",
+    "flex": "torch.compile(torch.nn.attention.flex_attention.flex_attention)",
 }
 LOSS_KERNELS = {
     "fp32": "with torch's kernel, on logits that are cast to fp32",
@@ -93,6 +103,8 @@ def _training_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
     optimizer = "DeepSpeedCPUAdam" if recipe.steps_on_host else "AdamW"
     yield f"Give it your own {optimizer} too, or put all its settings under optimizer in {CONFIG}."
     yield f"Feed it {describe_batches(problem)}, {recipe.micro_batch} at a time."
+    if recipe.collective_dtype:
+        yield QUANTISER_BUILD
     if problem.job.group_by_length:
         yield "Put sequences of like length into each batch."
     if problem.tf32:
@@ -132,6 +144,10 @@ def _model_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         yield f"Point nvme_path in {CONFIG} at the disk, or export with cluster.disk_path."
     if kernels := _fused_kernels(recipe):
         yield f"Use fused kernels for: {', '.join(kernels)}."
+    if recipe.attention_kernel in ATTENTION_CALLS:
+        yield f"Compute attention with {ATTENTION_CALLS[recipe.attention_kernel]}."
+    if package := PACKAGES.get(recipe.attention_kernel):
+        yield f"Install {package.name}, with {package.how_to_install}."
     if recipe.loss_kernel:
         yield f"Compute the cross-entropy {LOSS_KERNELS[recipe.loss_kernel]}."
     if recipe.expert_kernel == "loop":

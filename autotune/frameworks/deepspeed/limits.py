@@ -1,5 +1,6 @@
 """These are the recipes that DeepSpeed cannot be told to run."""
 
+from autotune.frameworks.deepspeed.quantisation import QUANTISATION_LIMITS
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
 
 LIMITS = (
@@ -24,7 +25,12 @@ LIMITS = (
         export_only=True,
     ),
     Limit(
+        "Muon deals out its matrices by their order or their shards, and never by their cost",
+        lambda _, balanced_muon: not balanced_muon,
+    ),
+    Limit(
         "under zero=0, gradients have the dtype that computes",
         lambda _, zero, precision, grad_dtype: zero or grad_dtype == precision,
     ),
+    *QUANTISATION_LIMITS,
 )

@@ -7,6 +7,7 @@ from typing import Any
 from autotune.frameworks.transformers.accelerate import mixed_precision
 from autotune.frameworks.transformers.adapters import modules_of, named_targets
 from autotune.frameworks.transformers.arguments import common_arguments
+from autotune.frameworks.transformers.attention import implementation_of
 from autotune.frameworks.transformers.libraries import is_deepspeed, uses_fsdp
 from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW
 from autotune.schema.formats import computing_format
@@ -79,11 +80,10 @@ def model_keywords(problem: Problem, recipe: Recipe) -> dict[str, str]:
         and problem.job.adapter == "none"
         and not is_deepspeed(problem, recipe.sharding_backend)
     )
-    # Only FlashAttention keeps packed sequences apart without a mask.
-    fused = "flash_attention_2" if problem.job.packing else "sdpa"
+    attention = implementation_of(recipe.attention_kernel, is_packed=problem.job.packing)
     return {
         "dtype": DTYPES["fp32" if in_fp32 else computing_format(recipe.precision)],
-        "attn_implementation": fused if recipe.attention_kernel == "flash" else "eager",
+        "attn_implementation": attention,
         **expert_keywords(recipe),
     }
 

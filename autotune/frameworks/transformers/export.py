@@ -11,6 +11,7 @@ from autotune.frameworks.deepspeed.config import (
     deepspeed_config,
     trainer_config,
 )
+from autotune.frameworks.deepspeed.quantisation import QUANTISER_BUILD
 from autotune.frameworks.hyperparameters import left_to_the_user
 from autotune.frameworks.launch import (
     MASTER_ADDR,
@@ -28,6 +29,7 @@ from autotune.frameworks.launch import (
 )
 from autotune.frameworks.transformers.accelerate import accelerate_config, mixed_precision
 from autotune.frameworks.transformers.arguments import IMPORTS_TRL, KBIT_UPCAST
+from autotune.frameworks.transformers.attention import CUDNN_IN_THE_SCRIPT, package_for
 from autotune.frameworks.transformers.configs import (
     expert_keywords,
     left_to_trl,
@@ -40,6 +42,7 @@ from autotune.frameworks.transformers.configs import (
 )
 from autotune.frameworks.transformers.libraries import is_deepspeed, uses_fsdp
 from autotune.frameworks.transformers.merged_config import merging_configs
+from autotune.schema.attention_kernels import PACKAGES
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
@@ -54,7 +57,7 @@ WRITTEN_FIELDS = (
     *("micro_batch", "sharding_backend", "offload", "zero", "shard_group", "sync_each_batch"),
     *("sharded_loading", "dp_overlap", "recompute", "compile", "optimizer"),
     *("optimizer_in_backward", "precision", "scaling", "master_weights", "grad_dtype"),
-    "offload_share",
+    *("offload_share", "collective_dtype"),
 )
 SCRIPT_FIELDS = ("expert_kernel", "attention_kernel", "fused_norm", "loss_kernel", "fused_loss")
 
@@ -140,6 +143,10 @@ def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
             f"A script that uses TRL's parser needs none of that: add --config and the path of "
             f"{TRL}, beside any --config of your own."
         )
+    if recipe.attention_kernel == "cudnn":
+        yield CUDNN_IN_THE_SCRIPT
+    if recipe.collective_dtype:
+        yield QUANTISER_BUILD
     if problem.kbit_upcast:
         yield KBIT_UPCAST
     yield left_to_the_user(problem.job)
@@ -147,6 +154,9 @@ def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         yield from _adapter_changes(problem)
     if packages := _needed_packages(problem, recipe):
         yield f"Install {', '.join(packages)}."
+    if recipe.attention_kernel in ("flash3", "flash4"):
+        package = PACKAGES[recipe.attention_kernel]
+        yield f"Get {package.name} with {package.how_to_install}."
 
 
 def _adapter_changes(problem: Problem) -> Iterator[str]:
@@ -170,8 +180,9 @@ def _needed_packages(problem: Problem, recipe: Recipe) -> list[str]:
         "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
         "galore-torch": recipe.optimizer.startswith("galore"),
         "bitsandbytes": problem.job.adapter == "qlora" or recipe.optimizer == "galore8bit",
-        "flash-attn": problem.job.packing and recipe.attention_kernel == "flash",
     }
+    if package := package_for(problem, recipe.attention_kernel):
+        packages[package.name] = True
     return [name for name, is_needed in packages.items() if is_needed]
 
 

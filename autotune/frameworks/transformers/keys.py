@@ -69,6 +69,8 @@ SHARDING_KEYS = {
     "deepspeed_parameters": Key("zero_optimization.offload_param.device", None, OFFLOAD_DEVICES),
     "deepspeed_share": Key("zero_optimization.offload_optimizer.ratio"),
     "deepspeed_overlap": Key("zero_optimization.overlap_comm"),
+    "deepspeed_quantised_weights": Key("zero_optimization.zero_quantized_weights"),
+    "deepspeed_quantised_gradients": Key("zero_optimization.zero_quantized_gradients"),
     "fsdp1_stage": Key("fsdp", spellings=FSDP_STRATEGIES),
     "fsdp2_stage": Key("fsdp", spellings=FSDP_STRATEGIES),
     "fsdp_version": Key("fsdp_config.version"),
@@ -159,7 +161,11 @@ AXOLOTL = Tool(
         "attn_implementation": Key(
             "attn_implementation",
             "sdpa",
-            older=Key("flash_attention", spellings={"flash_attention_2": True, "sdpa": False}),
+            older=Key(
+                "flash_attention",
+                spellings={"flash_attention_2": True, "sdpa": False},
+                older=Key("flex_attention", spellings={"flex_attention": True, "sdpa": False}),
+            ),
         ),
         "use_liger_kernel": Key("liger_fused_linear_cross_entropy", False),
         "padding_free": Key("batch_flattening", False),

@@ -1,5 +1,6 @@
 """These are the recipes and jobs that the Hugging Face Trainer cannot be told to run."""
 
+from autotune.frameworks.deepspeed.quantisation import QUANTISATION_LIMITS
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
 from autotune.frameworks.transformers.adapters import targets_unknown_to_peft
 from autotune.frameworks.transformers.libraries import is_deepspeed, library_of
@@ -37,6 +38,14 @@ def _can_recompute(
     has_fsdp = zero > 0 and not is_deepspeed(problem, sharding_backend)
     profile = problem.model.profiled
     return recompute == "none" or has_fsdp or profile is None or profile.can_checkpoint
+
+
+def _can_attend_in_packed_rows(problem: Problem, attention_kernel: str) -> bool:
+    if not problem.job.packing:
+        return True
+    # SDPA would work through a mask of the whole row, and ms-swift refuses FlexAttention here.
+    is_swifts_flex = attention_kernel == "flex" and problem.framework.tool == "swift"
+    return attention_kernel != "cudnn" and not is_swifts_flex
 
 
 def _has_that_loss(problem: Problem, loss_kernel: str | None) -> bool:
@@ -112,6 +121,28 @@ LIMITS = (
     Limit("only job.task=lm has a choice of loss kernels", _has_that_loss, export_only=True),
     NO_FLASH_1,
     Limit(
+        "no key chooses cuDNN's attention. Only a script of your own can, under "
+        "framework=transformers or trl",
+        lambda problem, attention_kernel: (
+            attention_kernel != "cudnn"
+            or problem.framework.tool not in ("axolotl", "llamafactory", "swift")
+        ),
+    ),
+    Limit(
+        "flash_attn takes only disabled, sdpa and fa2 for any model",
+        lambda problem, attention_kernel: (
+            problem.framework.tool != "llamafactory"
+            or attention_kernel not in ("flash3", "flash4", "flex")
+        ),
+    ),
+    Limit("packed rows need FlashAttention", _can_attend_in_packed_rows),
+    Limit(
+        "SDPA, through which cuDNN is called, has no attention sinks",
+        lambda problem, attention_kernel: (
+            attention_kernel != "cudnn" or not problem.model.attention_sinks
+        ),
+    ),
+    Limit(
         "this model's class has no checkpointing, so only FSDP's own can recompute it",
         _can_recompute,
     ),
@@ -165,6 +196,7 @@ LIMITS = (
         "that computes, and under zero=0 they must",
         _has_those_gradients,
     ),
+    *QUANTISATION_LIMITS,
 )
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from autotune.frameworks.transformers.attention import implementation_of
 from autotune.frameworks.transformers.configs import DTYPES, OPTIMIZERS
-from autotune.frameworks.transformers.keys import AXOLOTL, TRL
+from autotune.frameworks.transformers.keys import AXOLOTL, LLAMAFACTORY, TRL
 from autotune.frameworks.transformers.libraries import library_of
 from autotune.frameworks.transformers.settings import (
     FUSED_ADAMW,
@@ -13,6 +14,7 @@ from autotune.frameworks.transformers.settings import (
     implied_fields,
 )
 from autotune.frameworks.transformers.tool_words import ToolWords, in_plain_words
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import DECLARATIONS, EXTRA_PREFIX, RECIPE_FIELDS, Recipe, as_typed
@@ -35,6 +37,14 @@ PHRASES = {
     "loss_kernel": "{} loss",
     "scaling": "{} scaling",
     "grad_dtype": "{} gradients",
+    "collective_dtype": "{} collectives",
+}
+KERNEL_NAMES = {
+    "flash1": "FlashAttention 1",
+    "flash3": "FlashAttention 3",
+    "flash4": "FlashAttention 4",
+    "cudnn": "cuDNN attention",
+    "flex": "FlexAttention",
 }
 LIGER = "use_liger_kernel"
 
@@ -91,6 +101,7 @@ class RecipeWords:
             "optimizer": self._optimizer,
             "precision": self._precision,
             "master_weights": self._master_weights,
+            "collective_dtype": self._collective_dtype,
         }
         return writers[field](value) if field in writers else [_phrase(field, value)]
 
@@ -109,6 +120,7 @@ class RecipeWords:
         """Return the values that go without saying, where those are not the profile's defaults."""
         framework, values = self._problem.framework, self._values
         implied: dict[str, Any] = {"zero": 0, "offload": "none", "compile": False}
+        implied |= {"attention_kernel": "flash", "collective_dtype": None}
         implied["precision"] = "bf16" if self._words.default("bf16") else "fp32"
         if not self._problem.model.experts:
             implied["expert_kernel"] = values["expert_kernel"]
@@ -120,6 +132,8 @@ class RecipeWords:
         for field, switch in SWITCH_BY_FIELD.items():
             if switch in self._switches:
                 implied[field] = by_switches[field]
+        if "attn_implementation" in self._switches and values["attention_kernel"] in NAMED_KERNELS:
+            implied["attention_kernel"] = values["attention_kernel"]  # The switch names it.
         if switches[LIGER] or (values["fused_norm"] and self._words.key("fused_norm") is None):
             implied["fused_loss"] = True
         return implied
@@ -166,10 +180,17 @@ class RecipeWords:
         return [in_plain_words("overlap of communication", is_on)]
 
     def _attention(self, kernel: str) -> list[str]:
-        if kernel == "flash1":
-            return ["FlashAttention 1"]
-        fused = "flash_attention_2" if self._problem.job.packing else "sdpa"
-        return [self._words.say("attn_implementation", "eager" if kernel == "math" else fused)]
+        has_few_values = self._words.tool is LLAMAFACTORY
+        if kernel in ("flash1", "cudnn") or (has_few_values and kernel in KERNEL_NAMES):
+            return [KERNEL_NAMES[kernel]]
+        implementation = implementation_of(kernel, is_packed=self._problem.job.packing)
+        return [self._words.say("attn_implementation", implementation)]
+
+    def _collective_dtype(self, dtype: str | None) -> list[str]:
+        if self._library != "deepspeed":
+            return [_phrase("collective_dtype", dtype or "unquantised")]
+        settings = ("deepspeed_quantised_weights", "deepspeed_quantised_gradients")
+        return [self._words.say(setting, dtype is not None) for setting in settings]
 
     def _norm(self, is_fused: bool) -> list[str]:
         return [self._words.say("fused_norm" if self._words.key("fused_norm") else LIGER, is_fused)]

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+from autotune.frameworks.deepspeed.quantisation import collective_dtype_of
+from autotune.frameworks.transformers.attention import kernel_of
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.offload import PARAMETERS_ONLY, normal_offload
 from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe
 from autotune.schema.reports import Settings, Setup, ShardingLibrary
@@ -78,6 +81,32 @@ def library_fields(settings: Settings) -> dict[str, Choice]:
     if settings.has_fp32_gradients:
         fields["grad_dtype"] = "fp32"
     return fields | {"dp_overlap": settings.dp_overlap}
+
+
+def named_fields(settings: Settings) -> dict[str, Choice]:
+    """Return the attention kernel and the quantisation, if the settings name them.
+
+    A recipe has them only where our rules allow, since a command may run what those refuse.
+    Otherwise it has what `recipe_fields` gives.
+    """
+    fields: dict[str, Choice] = {}
+    kernel = kernel_of(settings.attn_implementation)
+    # Files do not show the dtype in which a script loads its model, and so may suggest fp32.
+    if kernel in NAMED_KERNELS and settings.precision != "fp32":
+        fields["attention_kernel"] = kernel
+    if collective_dtype := collective_dtype_of(settings.zero, settings.deepspeed_sizes):
+        fields["collective_dtype"] = collective_dtype
+    return fields
+
+
+def named_fields_in_force(settings: Settings, recipe: Recipe) -> dict[str, Choice]:
+    """Return what the settings have in place of the kernel and quantisation that a recipe names."""
+    fields: dict[str, Choice] = {}
+    if recipe.attention_kernel in NAMED_KERNELS:
+        fields["attention_kernel"] = kernel_of(settings.attn_implementation)
+    if recipe.collective_dtype:
+        fields["collective_dtype"] = collective_dtype_of(settings.zero, settings.deepspeed_sizes)
+    return fields
 
 
 def has_master_weights(setup: Setup, library: ShardingLibrary) -> bool:

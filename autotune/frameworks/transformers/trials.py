@@ -1,12 +1,14 @@
 """These are the limits of trials in the Hugging Face Trainer, beside those of its export."""
 
 from functools import cache
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from autotune.frameworks.limits import Limit
 from autotune.frameworks.transformers.adapters import targets_unknown_to_peft
 from autotune.frameworks.transformers.architectures import config_of
 from autotune.frameworks.transformers.libraries import library_of
+from autotune.schema.attention_kernels import NAMED_KERNELS, PACKAGES
 from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
 from autotune.schema.model import Model
@@ -24,6 +26,21 @@ def is_installed(module: str) -> bool:
 
 def _has_gpu_kernels(problem: Problem, module: str) -> bool:
     return problem.cluster.platform != "cpu" and is_installed(module)
+
+
+@cache
+def has_distribution(name: str) -> bool:
+    """Return whether pip has installed this. FlashAttention 2 and 4 share their module's name."""
+    return any(True for _ in distributions(name=name))
+
+
+def _needs_its_package(kernel: str) -> Limit:
+    """Return the limit without which transformers would download a kernel from the hub."""
+    package = PACKAGES[kernel]
+    return Limit(
+        f"a trial of {kernel} needs {package.name}. Install it with {package.how_to_install}",
+        lambda _, attention_kernel: attention_kernel != kernel or has_distribution(package.name),
+    )
 
 
 def _has_sdpa(model: Model) -> bool:
@@ -70,9 +87,16 @@ TRIAL_LIMITS = (
     Limit(
         "packed rows need a GPU and FlashAttention (`pip install flash-attn`), or eager attention",
         lambda problem, attention_kernel: (
-            attention_kernel == "math"
+            attention_kernel != "flash"
             or not problem.job.packing
             or _has_gpu_kernels(problem, "flash_attn")
+        ),
+    ),
+    *(_needs_its_package(kernel) for kernel in PACKAGES),
+    Limit(
+        "trials leave the attention of diffusers as it is",
+        lambda problem, attention_kernel: (
+            attention_kernel not in NAMED_KERNELS or problem.model.kind != "diffusion"
         ),
     ),
     Limit(

@@ -209,6 +209,10 @@ class CommandSettings:
                 values[f"recipe.{field}"] = values.pop(SWITCH_PREFIX + field)
         recipe = self._recipe_section(reading)
         switches = recipe.pop("extra", {})
+        if _asks_for_kernels(recipe, values, reading):
+            # Padding-free batches were promising only with the kernel that would have been tried.
+            switches.pop("attn_implementation", None)
+            switches.pop("padding_free", None)
         for key in [key for key in values if key.startswith(SWITCH_PREFIX)]:
             switches[key.removeprefix(SWITCH_PREFIX)] = as_list(values.pop(key))
         own = {name: stack.switch_value(name, listed) for name, listed in switches.items()}
@@ -239,7 +243,12 @@ class CommandSettings:
                 del section[field]
         for key, value in self.typed.values.items():
             field = key.removeprefix("recipe.")
-            if field in RECIPE_FIELDS and field not in reading.editable and value != pinned[field]:
+            if field not in RECIPE_FIELDS or value == pinned[field]:
+                continue
+            for refused, reason in reading.refusals.get(field, {}).items():
+                if refused in as_list(value):
+                    raise BadInput(f"{key}={refused} cannot be set in this command: {reason}.")
+            if field not in reading.editable:
                 raise BadInput(_why_not_editable(field, value, reading))
         return section
 
@@ -286,6 +295,19 @@ def load_plan_requests(
 def _notes_of(reading: Reading) -> list[str]:
     """Return a reading's notes, for a request that has its model from there or from model=."""
     return [note for note in reading.notes if not note.startswith(UNREADABLE_MODEL)]
+
+
+def _asks_for_kernels(section: dict[str, Any], values: dict[str, Any], reading: Reading) -> bool:
+    """Return whether the user sets `recipe.attention_kernel`, in place of the Trainer's switch."""
+    asked = values.get("recipe.attention_kernel", section["attention_kernel"])
+    if asked in (None, reading.baseline.get("attention_kernel")):
+        return False
+    if f"{SWITCH_PREFIX}attn_implementation" in values:
+        raise BadInput(
+            f"recipe.attention_kernel and {SWITCH_PREFIX}attn_implementation set the same key. "
+            "Give one of them."
+        )
+    return True
 
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:

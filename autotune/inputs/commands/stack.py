@@ -17,6 +17,9 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.tuned import IN_THE_COMMAND, Edit
 
+WHERE_LEGAL = "where_legal"
+"""The key of a baseline's fields that count only if the rules allow them on this cluster."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
@@ -39,6 +42,8 @@ class Reading:
     """The `recipe` section: what is searched unasked. Any other field keeps the command's value."""
     editable: frozenset[str] = frozenset()
     """The recipe fields that the stack can change, and so the user may ask to search."""
+    refusals: dict[str, dict[Choice, str]] = field(default_factory=dict)
+    """For some fields, the reason for each value that the command cannot be told."""
     notes: tuple[str, ...] = ()
     """They name every key that bears on speed or memory and is not understood."""
 

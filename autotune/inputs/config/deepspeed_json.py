@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import collective_dtype_of, half_quantised_notes
 from autotune.inputs.commands.documents import value_at
 from autotune.inputs.config.axes import AUTO
 from autotune.schema.errors import BadInput
@@ -31,6 +32,7 @@ def from_deepspeed(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
         "secondary_shard_group": None if hpz_size in (0, 1) else hpz_size,
         "offload": _offload(document),
         **_precision(document),
+        "collective_dtype": collective_dtype_of(_zero_stage(document), _zero_section(document)),
     }
     global_batch = _setting(document, "train_batch_size")
     if global_batch:
@@ -39,6 +41,16 @@ def from_deepspeed(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     if steps != "auto" and "train_batch_size" not in document:
         fields["accumulation_steps"] = steps
     return fields, {}
+
+
+def deepspeed_notes(document: dict[str, Any]) -> tuple[str, ...]:
+    """Return notes on what a DeepSpeed config has and no recipe can say."""
+    return half_quantised_notes(_zero_stage(document), _zero_section(document))
+
+
+def _zero_section(document: dict[str, Any]) -> dict[str, Any]:
+    section = document.get("zero_optimization")
+    return section if isinstance(section, dict) else {}
 
 
 def _zero_stage(document: dict[str, Any]) -> Any:

@@ -4,10 +4,11 @@ Each switch costs trials, so it is searched only if the first run shows that it 
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW, has_master_weights
 from autotune.inputs.commands.trainer.editor import Editor
+from autotune.inputs.commands.trainer.kernels import kernel_refusals
 from autotune.inputs.commands.trainer.sharding import (
     has_deepspeed_json,
     library_to_edit,
@@ -15,7 +16,7 @@ from autotune.inputs.commands.trainer.sharding import (
 )
 from autotune.inputs.config.axes import AUTO
 from autotune.inputs.machine import host
-from autotune.schema.recipe import Choice
+from autotune.schema.recipe import AttentionKernel, Choice
 from autotune.schema.reports import Settings, Setup
 
 NOTABLE_WAIT_SHARE = 0.03
@@ -56,7 +57,26 @@ def editable_choices(editor: Editor, settings: Settings) -> dict[str, list[Choic
         choices["dp_overlap"] = [True, False]
     if library == "deepspeed" and turns_off_sharded_loading(editor):
         choices["sharded_loading"] = [True, False]
+    refusals = refused_values(editor, settings)
+    kernels = get_args(AttentionKernel)
+    choices["attention_kernel"] = [
+        kernel for kernel in kernels if kernel not in refusals["attention_kernel"]
+    ]
+    if "collective_dtype" not in refusals:
+        choices["collective_dtype"] = [None, "int8"]
     return choices
+
+
+def refused_values(editor: Editor, settings: Settings) -> dict[str, dict[Choice, str]]:
+    """Return the reason for each kernel and quantisation that the command cannot be told."""
+    setup = editor.setup
+    refusals = {"attention_kernel": kernel_refusals(editor.stated.tool, setup, settings)}
+    if settings.library != "deepspeed" or not has_deepspeed_json(editor):
+        reason = "ZeRO++ is set in DeepSpeed's JSON, and the command has none"
+        refusals["collective_dtype"] = {"int8": reason}
+    elif setup.argv and not setup.gpus:
+        refusals["collective_dtype"] = {"int8": "DeepSpeed has no quantiser for a CPU"}
+    return refusals
 
 
 def default_axes(

@@ -5,7 +5,11 @@ from typing import Any
 
 from autotune.frameworks.deepspeed.sizes import read_sizes
 from autotune.frameworks.transformers.keys import TRL
-from autotune.frameworks.transformers.settings import UNFUSED_ADAMW, has_master_weights
+from autotune.frameworks.transformers.settings import (
+    UNFUSED_ADAMW,
+    has_master_weights,
+    named_fields,
+)
 from autotune.inputs.commands.workload import framework_section
 from autotune.schema.recipe import Choice
 from autotune.schema.reports import Setup, ShardingLibrary
@@ -35,7 +39,7 @@ def command_profile(
         "extends": "transformers" if setup.is_of_earlier_release else setup.tool,
         "choices": _legal_values(baseline, choices),
         "needs": _needs(setup, baseline, choices, library),
-        "usual": _usual(setup, baseline, library),
+        "usual": _usual(setup, baseline, library) | named_fields(settings),
         "fused_optimizer": settings.optim != UNFUSED_ADAMW,
         "fused_elementwise": settings.use_liger_kernel,
     }

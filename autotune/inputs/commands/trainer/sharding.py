@@ -3,12 +3,19 @@
 import copy
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import (
+    QUANTISED_KEYS,
+    quantised_keys,
+    quantiser_input,
+)
 from autotune.frameworks.launch import as_json
 from autotune.frameworks.transformers.keys import ACCELERATE_KEYS, FSDP_STRATEGIES, SHARDING_KEYS
 from autotune.inputs.commands.documents import Document, value_at
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.files import exists, user_path
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
 from autotune.schema.reports import Settings, Setup, ShardingLibrary
 from autotune.schema.tuned import Edit
 
@@ -66,12 +73,31 @@ def turns_off_sharded_loading(editor: Editor) -> bool:
     return is_off and not editor.setup.arguments.get("deepspeed")
 
 
-def edit_sharding(editor: Editor, old: Settings, new: Settings) -> None:
-    """Change the stage and the offload, and the batch sizes that DeepSpeed's config repeats."""
+def quantisation_changes(
+    problem: Problem, settings: Settings, baseline: Recipe, recipe: Recipe
+) -> dict[str, Any]:
+    """Return the keys of DeepSpeed's config that must change for the recipe's collectives."""
+    if (recipe.zero == 3, recipe.collective_dtype) == (
+        baseline.zero == 3,
+        baseline.collective_dtype,
+    ):
+        return {}
+    # A key that is left on would start or stop acting with the stage, and no edit would show it.
+    are_on = quantised_keys(settings.deepspeed_sizes)
+    if recipe.collective_dtype is None:
+        return {f"zero_optimization.{key}": False for key in are_on}
+    changes = {f"zero_optimization.{key}": True for key in QUANTISED_KEYS if key not in are_on}
+    return changes | quantiser_input(problem)
+
+
+def edit_sharding(
+    editor: Editor, old: Settings, new: Settings, quantisation: dict[str, Any]
+) -> None:
+    """Change the stage and the offload. DeepSpeed's config also gets its batch and quantisation."""
     is_changed = _stage_and_offload(old) != _stage_and_offload(new)
     library = library_to_edit(editor.stated, editor.setup, old)
     if old.library == "deepspeed" or (library == "deepspeed" and is_changed):
-        _edit_deepspeed(editor, old, new)
+        _edit_deepspeed(editor, old, new, quantisation)
     elif is_changed and old.library == "none":
         _add_fsdp(editor, new)
     elif is_changed and editor.setup.tool == "axolotl":
@@ -105,7 +131,9 @@ def _has_own_fsdp(stated: Stated, setup: Setup) -> bool:
     return bool(setup.arguments.get("fsdp") or stated.values.get("fsdp_config"))
 
 
-def _edit_deepspeed(editor: Editor, old: Settings, new: Settings) -> None:
+def _edit_deepspeed(
+    editor: Editor, old: Settings, new: Settings, quantisation: dict[str, Any]
+) -> None:
     changes: dict[str, Any] = {}
     if new.zero != old.zero:
         changes[SHARDING_KEYS["deepspeed_stage"].name] = new.zero
@@ -119,6 +147,7 @@ def _edit_deepspeed(editor: Editor, old: Settings, new: Settings) -> None:
         changes["zero_optimization.stage3_gather_16bit_weights_on_model_save"] = True
     if new.dp_overlap != old.dp_overlap:
         changes[SHARDING_KEYS["deepspeed_overlap"].name] = new.dp_overlap
+    changes |= quantisation
     loads_in_shards = new.zero == 3 and new.sharded_loading
     if (
         loads_in_shards

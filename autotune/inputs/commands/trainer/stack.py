@@ -5,19 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import half_quantised_notes
 from autotune.frameworks.transformers.keys import ACCELERATE_KEYS, TOOLS, TRANSFORMERS, Tool
 from autotune.frameworks.transformers.settings import (
     SWITCHES,
     library_fields,
+    named_fields,
     recipe_fields,
     switches_of,
 )
 from autotune.inputs.commands.documents import value_at
 from autotune.inputs.commands.draft import Draft
-from autotune.inputs.commands.stack import Reading, Stack
-from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
+from autotune.inputs.commands.stack import WHERE_LEGAL, Reading, Stack
+from autotune.inputs.commands.trainer.axes import default_axes, editable_choices, refused_values
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.from_files import DTYPE_IN_KEYWORDS, setup_from_files
+from autotune.inputs.commands.trainer.kernels import implementation_for
 from autotune.inputs.commands.trainer.profile import (
     command_profile,
     fp32_notes,
@@ -28,6 +31,7 @@ from autotune.inputs.commands.trainer.sharding import (
     edit_sharding,
     is_sharded_by_accelerate,
     library_to_edit,
+    quantisation_changes,
     stop_fsdp_checkpointing,
 )
 from autotune.inputs.commands.trainer.stated import Stated
@@ -42,6 +46,10 @@ from autotune.schema.reports import Settings, Setup
 from autotune.schema.tuned import Edit
 
 AXOLOTL_LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
+AXOLOTL_OLDER_ATTENTION_KEYS = (
+    *("flash_attention", "flex_attention", "sdp_attention", "eager_attention"),
+    *("xformers_attention", "sage_attention"),
+)
 AXOLOTL_LIGER_KERNELS = ("liger_rms_norm", "liger_glu_activation", "liger_rope")
 IN_THE_MODEL = "the call of gradient_checkpointing_enable or prepare_model_for_kbit_training"
 
@@ -98,6 +106,10 @@ class TrainerStack(Stack):
         framework |= {"tool": self._stated.tool.name, "command_keys": self._command_keys(editor)}
         if "global_batch" not in job:
             baseline["accumulation_steps"] = settings.accumulation_steps
+        # These are the profile's usual values, so a recipe has them wherever they are legal.
+        if named := named_fields(settings):
+            baseline = {field: baseline[field] for field in baseline if field not in named}
+            baseline[WHERE_LEGAL] = named
         return Reading(
             framework=framework,
             model=model,
@@ -106,10 +118,17 @@ class TrainerStack(Stack):
             devices_per_node=setup.ranks_per_node
             and setup.ranks_per_node * setup.replicas_per_rank,
             baseline=baseline,
-            trainer_fields=frozenset(of_the_libraries),
+            trainer_fields=frozenset({*of_the_libraries, WHERE_LEGAL}.intersection(baseline)),
             axes=axes,
             editable=frozenset(choices),
-            notes=(*self._notes, *task_notes(setup), *fp32_notes(setup), *model_notes),
+            refusals=refused_values(editor, settings),
+            notes=(
+                *self._notes,
+                *half_quantised_notes(settings.zero, settings.deepspeed_sizes),
+                *task_notes(setup),
+                *fp32_notes(setup),
+                *model_notes,
+            ),
         )
 
     def edit(self, draft: Draft, problem: Problem, baseline: Recipe, recipe: Recipe) -> None:
@@ -135,7 +154,14 @@ class TrainerStack(Stack):
             self._edit_sync_each_batch(editor, recipe.sync_each_batch)
         if "dp_overlap" in changes:
             new = replace(new, dp_overlap=recipe.dp_overlap)
-        edit_sharding(editor, old, new)
+        # Where the switch is searched, it decides the kernel and makes the edit.
+        if "attention_kernel" in changes and "attn_implementation" not in dict(recipe.extra):
+            implementation = implementation_for(recipe.attention_kernel, old)
+            if implementation != old.attn_implementation:
+                self.set_switch(
+                    draft, "attn_implementation", old.attn_implementation, implementation
+                )
+        edit_sharding(editor, old, new, quantisation_changes(problem, old, baseline, recipe))
 
     def switch_value(self, name: str, listed: Sequence[Choice] = ()) -> Choice:
         if name in SWITCHES:
@@ -193,6 +219,8 @@ class TrainerStack(Stack):
             fields["sync_each_batch"] = self._settings.sync_each_batch
         if model is not None and not model.get("experts"):
             del fields["expert_kernel"]
+        if self._settings.library == "deepspeed":
+            fields["collective_dtype"] = None
         return fields
 
     def _max_length(self) -> Any:
@@ -265,7 +293,7 @@ class TrainerStack(Stack):
             for key in AXOLOTL_LIGER_KERNELS:
                 editor.set(key, values.get(key), True)
         if name == "attn_implementation":  # It refuses the older keys beside the new one.
-            for key in values.keys() & {"flash_attention", "sdp_attention", "eager_attention"}:
+            for key in sorted(values.keys() & AXOLOTL_OLDER_ATTENTION_KEYS):
                 editor.set(key, values[key], None)
 
 

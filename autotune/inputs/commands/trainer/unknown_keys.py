@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import QUANTISED_KEYS
 from autotune.frameworks.deepspeed.sizes import SIZES
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.trainer.tasks import METHOD_KEYS, TASK_KEYS
@@ -43,7 +44,7 @@ def unknown_key_notes(stated: Stated, sharding_config: Mapping[str, Any]) -> Ite
     """Yield a note that names them, if there are any."""
     known = {key.name for first in stated.tool.keys.values() for key in first.with_older}
     known |= {*SHARDING_KEYS, *PARAMETER_TARGET_KEYS, *METHOD_KEYS, *TASK_KEYS}
-    known |= {size.key for size in SIZES.values()}
+    known |= {*QUANTISED_KEYS, *(size.key for size in SIZES.values())}
     known |= {"num_generations", "gpu_memory_utilization", "tensor_parallel_size"}
     everything = {**stated.accelerate, **stated.launcher_flags, **stated.values, **sharding_config}
     unknown = dict.fromkeys(_unknown_keys(everything, known))
