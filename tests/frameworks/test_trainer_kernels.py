@@ -19,6 +19,7 @@ from support.requests import request_of
 TOOLS = ("transformers", "trl", "axolotl", "llamafactory", "swift")
 JOB = "model=llama3-8b cluster=h100 job.seq_len=1024 job.global_batch=64 job.learning_rate=1e-4"
 ZERO_PLUS_PLUS = {"zero": 3, "sharding_backend": "deepspeed", "collective_dtype": "int8"}
+PACKED = "job.packing=true job.lengths=300,1024"
 BOTH_KEYS = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
 
 
@@ -81,7 +82,7 @@ def test_the_gradient_quantiser_is_given_fp16_where_it_runs(framework, devices, 
     [
         ("llamafactory", "", {"attention_kernel": "flash3"}, "only disabled, sdpa and fa2"),
         ("axolotl", "", {"attention_kernel": "cudnn"}, "no key chooses cuDNN"),
-        ("swift", "job.packing=true", {"attention_kernel": "flex"}, "packed rows need"),
+        ("swift", PACKED, {"attention_kernel": "flex"}, "packed rows need"),
         ("deepspeed", "", {"optimizer": "muon", "balanced_muon": True}, "never by their cost"),
         ("deepspeed", "", {"optimizer": "muon", **ZERO_PLUS_PLUS}, "quantised gradients"),
     ],
@@ -107,9 +108,8 @@ def test_each_kernel_and_quantisation_has_its_own_words(framework):
         replace(plain, attention_kernel=kernel, collective_dtype=dtype)
         for kernel, dtype in itertools.product(get_args(AttentionKernel), (None, "int8"))
     ]
-    for packing in (False, True):
-        problem = replace(problem, job=replace(problem.job, packing=packing))
-        assert len({recipe_in_words(problem, recipe) for recipe in recipes}) == len(recipes)
+    for shown in (problem, request_in(framework, f"cluster.devices=16 {PACKED}").problem):
+        assert len({recipe_in_words(shown, recipe) for recipe in recipes}) == len(recipes)
     assert settings_in_words(problem, {"collective_dtype": "int8"}, plain) == (
         "zero_optimization.zero_quantized_weights=true, "
         "zero_optimization.zero_quantized_gradients=true"

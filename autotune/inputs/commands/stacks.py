@@ -1,5 +1,6 @@
 """Pick the stack of a command, or of a config file that is given as a baseline."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.megatron.stack import MegatronStack, is_megatron
 from autotune.inputs.commands.script import ScriptStack
 from autotune.inputs.commands.shell_script import TrainerCall, is_shell_script, trainer_call
-from autotune.inputs.commands.stack import Reading, Stack
+from autotune.inputs.commands.stack import WHERE_LEGAL, Reading, Stack
 from autotune.inputs.commands.torchtitan.config import CONFIG_FILE
 from autotune.inputs.commands.torchtitan.stack import TorchtitanStack, is_torchtitan
 from autotune.inputs.commands.trainer.from_files import ASSUMED_BATCH
@@ -89,7 +90,7 @@ def read_launch_file(path: Path) -> Reading | None:
             f"{path} starts no trainer that can be read, as far as can be told without "
             "running it. Name a config file or a log, or give fields such as baseline.zero=3."
         )
-    return unrun_stack(command).read()
+    return _as_a_baseline(unrun_stack(command).read())
 
 
 def read_config_file(path: Path, document: dict[str, Any]) -> Reading | None:
@@ -112,5 +113,15 @@ def read_config_file(path: Path, document: dict[str, Any]) -> Reading | None:
     for tool in TOOLS.values():
         if not document.keys().isdisjoint(tool.marks):
             command = UserCommand(program=tool.name, arguments=("--config", str(path)))
-            return TrainerStack(command, None, tool).read()
+            return _as_a_baseline(TrainerStack(command, None, tool).read())
     return None
+
+
+def _as_a_baseline(reading: Reading) -> Reading:
+    """Return a file's reading with FlashAttention 2 as `flash`, which needs no package."""
+    named = dict(reading.baseline.get(WHERE_LEGAL, {}))
+    if named.get("attention_kernel") != "flash2":
+        return reading
+    del named["attention_kernel"]
+    fields = {"attention_kernel": "flash", WHERE_LEGAL: named}
+    return replace(reading, baseline=reading.baseline | fields)

@@ -25,6 +25,7 @@ from support.requests import request_of
 WEIGHTS = "zero_optimization.zero_quantized_weights"
 GRADIENTS = "zero_optimization.zero_quantized_gradients"
 BOTH_KEYS = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
+SWIFT = "NNODES=2 NPROC_PER_NODE=8 swift sft"
 H100 = {
     "name": "NVIDIA H100 80GB HBM3",
     "platform": "cuda",
@@ -88,7 +89,7 @@ def with_deepspeed(folder, **zero):
     [
         ("trl sft --attn_implementation flash_attention_3", "flash3"),
         ("trl sft --attn_implementation kernels-community/flash-attn2", "flash2"),
-        ("swift sft --attn_impl flash_attn", "flash2"),
+        (f"{SWIFT} --attn_impl flash_attn", "flash2"),
         ("llamafactory-cli train --flash_attn fa2 --bf16", "flash2"),
         ("axolotl train --flex-attention", "flex"),
         ("trl sft", "flash"),
@@ -112,9 +113,7 @@ def test_a_kernel_that_our_rule_refuses_is_planned_as_flash_and_stays(here):
 def test_a_tools_file_gives_the_baseline_its_kernel(here, cluster, kernel):
     config = {"per_device_train_batch_size": 2, "attn_implementation": "flash_attention_3"}
     (here / "sft.yaml").write_text(yaml.safe_dump(config))
-    request = request_of(
-        f"model=llama3-8b cluster={cluster} framework=trl baseline={here}/sft.yaml"
-    )
+    request = request_of(f"model=llama3-8b cluster={cluster} framework=trl baseline=sft.yaml")
     assert request.baseline.attention_kernel == kernel
 
 
@@ -122,8 +121,8 @@ def test_a_tools_file_gives_the_baseline_its_kernel(here, cluster, kernel):
     ("text", "kernel", "edits"),
     [
         ("trl sft", "flash3", {"attn_implementation": "flash_attention_3"}),
-        ("swift sft --attn_impl flash_attn", "flash", {"attn_impl": "sdpa"}),
-        ("swift sft --attn_impl flash_attn --packing true", "flash", {}),
+        (f"{SWIFT} --attn_impl flash_attn", "flash", {"attn_impl": "sdpa"}),
+        (f"{SWIFT} --attn_impl flash_attn --packing true", "flash", {}),
         ("llamafactory-cli train --bf16", "flash2", {"flash_attn": "fa2"}),
         (
             "axolotl train own.yaml",
@@ -224,9 +223,8 @@ def test_keys_that_stage_2_ignores_do_not_wake_in_stage_3(here):
 
 def test_a_sweep_from_before_the_names_keeps_its_identity_and_its_recipes(here):
     _, request = swept(attention="flash_attention_3", zero_section=BOTH_KEYS)
-    assert (request.baseline.attention_kernel, request.baseline.collective_dtype) == (
-        *("flash3", "int8"),
-    )
+    assert request.baseline.attention_kernel == "flash3"
+    assert request.baseline.collective_dtype == "int8"
     # That release read this command as it still reads one with a kernel that it does not know.
     _, earlier = swept(attention="xformers")
     fields = [field for field in RECIPE_FIELDS if field != "collective_dtype"]
