@@ -16,6 +16,7 @@ from autotune.priors.time.work import step_work
 from autotune.schema.cluster import Cluster
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
+from autotune.schema.technique_passes import model_flops_per_token
 
 MEMORY_CATEGORIES = (
     *("weights", "gradients", "optimizer", "reference", "vllm", "activations"),
@@ -108,7 +109,8 @@ def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:
     can_emulate = problem.framework.model_code == "native"
     precision = problem.multiplies_in(recipe) if can_emulate else recipe.precision
     peak_flops_per_s = achieved_rates(problem.cluster).peak_flops_per_s(precision)
-    return problem.flops_per_step / (peak_flops_per_s * problem.cluster.devices)
+    flops = model_flops_per_token(problem, recipe) * problem.job.tokens_per_step
+    return flops / (peak_flops_per_s * problem.cluster.devices)
 
 
 def _by_category(tally: Tally, categories: tuple[str, ...]) -> dict[str, float]:

@@ -5,9 +5,10 @@ from collections import Counter
 from autotune.priors.layouts import Layouts
 from autotune.schema.plugin import Description
 from autotune.schema.technique_cost import Cost
+from autotune.schema.technique_passes import changed_passes
 from autotune.workload.kernels import Matmuls
 from autotune.workload.matrices import Matrix
-from autotune.workload.passes import FORWARD, Pass
+from autotune.workload.passes import Pass
 
 PLAIN = Cost()
 
@@ -51,7 +52,4 @@ def weight_share(technique: Description | None, path: str) -> float:
 
 def passes_of(layouts: Layouts) -> tuple[Pass, ...]:
     """Return the passes that each micro-batch makes: the job's, as the technique changes them."""
-    passes, cost = layouts.problem.workload.passes, cost_of(technique_of(layouts))
-    if not cost.has_backward:
-        passes = tuple(FORWARD if one_pass.has_backward else one_pass for one_pass in passes)
-    return passes + (FORWARD,) * (cost.forward_passes - 1)
+    return changed_passes(layouts.problem.workload, cost_of(technique_of(layouts)))

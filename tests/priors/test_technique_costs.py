@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.priors.account import account_of
+from autotune.priors.account import account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.rates import achieved_rates, overheads
@@ -146,6 +146,15 @@ def test_each_further_forward_pass_takes_the_time_of_one():
     _, one_pass = accounts(plugin_of(FORWARD_ONLY), master_weights=False)
     added = added_s("matmul", plugin_of({"forward_passes": 3}))
     assert added == pytest.approx(2 * one_pass.time_s["matmul"])
+
+
+def test_the_speed_of_light_counts_the_passes_that_a_technique_makes():
+    plugin = plugin_of(FORWARD_ONLY | {"forward_passes": 2})
+    problem = replace(problem_of(LLAMA), plugins=(plugin,))
+    plain_s, changed_s = (
+        speed_of_light_s(problem, Recipe(technique=name)) for name in (None, "stated")
+    )
+    assert changed_s == pytest.approx(2 / 3 * plain_s)
 
 
 def test_streamed_layers_lie_on_the_host_and_cross_its_link_in_every_pass():

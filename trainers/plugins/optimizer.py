@@ -119,6 +119,6 @@ def _materialize_layers_on_host(
         if parameter in in_layers:
             home = host.locked(parameter.numel(), parameter.dtype).view(parameter.shape)
         else:
-            home = torch.empty_like(parameter, device=device)
+            home = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         home.copy_(draw())
         torch.utils.swap_tensors(parameter, nn.Parameter(home, parameter.requires_grad))
