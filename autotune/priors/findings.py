@@ -36,7 +36,7 @@ def findings_of(problem: Problem, recipe: Recipe, *, model_only: bool = False) -
         fixes = [
             _finding(rule, proposal, problem, recipe, before)
             for proposal in check(problem, recipe)
-            if proposal.model or not model_only
+            if proposal.model or proposal.is_for_plans or not model_only
         ]
         best = max(filter(None, fixes), key=lambda finding: finding.gain, default=None)
         if best:

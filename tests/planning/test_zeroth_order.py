@@ -17,7 +17,7 @@ LAYER_BYTES = 2 * 12 * 12288**2
 
 
 def explained(words):
-    return explain(load_request(f"{OPT} {words}".split(), config_dir=EXAMPLES))
+    return explain(load_request(f"{OPT} {words}".split(), config_dir=EXAMPLES, one_recipe=True))
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
