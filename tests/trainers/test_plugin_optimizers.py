@@ -41,6 +41,7 @@ class Momentum(Technique):
 """,
 )
 WIDE = replace(GPT2, layers=8, hidden=256, head_dim=32, ffn_hidden=1024)
+SMALL = replace(WIDE, layers=2)
 EPSILON = 1e-3
 BF16 = {"precision": "bf16", "master_weights": False, "grad_dtype": "bf16"}
 
@@ -100,9 +101,9 @@ def plain_mezo_losses(run):
     ("model", "devices", "fields"),
     [
         (LLAMA, 1, {}),
-        (GPT2, 2, {"zero": 0}),
+        pytest.param(GPT2, 2, {"zero": 0}, marks=pytest.mark.heavy),
         (GPT2, 2, {"zero": 3, "recompute": "full"}),
-        (replace(DEEPSEEK, layers=2), 2, {"zero": 2}),
+        pytest.param(replace(DEEPSEEK, layers=2), 2, {"zero": 2}, marks=pytest.mark.heavy),
     ],
 )
 def test_an_own_optimizer_steps_the_whole_batch_s_clipped_gradients(ranks, model, devices, fields):
@@ -187,14 +188,33 @@ def test_own_optimizers_run_on_a_fake_gpu():
     gpu = FakeGpu("h100")
     try:
         for plugin, fields in ((MOMENTUM, {"precision": "bf16"}), (ZEROTH_ORDER, BF16)):
-            run = run_of(plugin, WIDE, steps=3, job={"platform": "cuda"}, **fields)
+            run = run_of(plugin, SMALL, steps=3, job={"platform": "cuda"}, **fields)
             record = gpu.run(run)
             assert record.failure is None, record.failure.traceback
             assert len(record.steps) == 3
     finally:
         gpu.close()
-    assert record.steps[-1].host_bytes == 2 * WIDE.layers * WIDE.stack.layers[0].parameters
+    assert record.steps[-1].host_bytes == 2 * SMALL.layers * SMALL.stack.layers[0].parameters
     # Each pass fetches every tensor, and every step but the first sends each back.
     with torch.device("meta"):
-        tensors = len(list(Decoder(WIDE).layers.parameters()))
+        tensors = len(list(Decoder(SMALL).layers.parameters()))
     assert (record.pinned_copies, record.pageable_copies) == ((3 * 2 * 2 + 2) * tensors, 0)
+
+
+@pytest.mark.heavy
+def test_zeroth_order_streams_experts_beside_a_fused_loss(ranks):
+    run = run_of(ZEROTH_ORDER, DEEPSEEK, steps=3, job={"expert_imbalance": None}, fused_loss=True)
+    losses = [step.loss for step in steps_of(ranks, run)]
+    assert losses == pytest.approx(plain_mezo_losses(run), abs=1e-4)
+
+
+@pytest.mark.heavy
+def test_proxies_follow_an_own_optimizer_but_no_step_without_backward(ranks):
+    trace, time_slice = (
+        f"autotune.trainers.proxies.{name}" for name in ("trace.trace", "slice.time_slice")
+    )
+    [[traced]] = ranks.events(run_of(MOMENTUM), trace)
+    assert traced.stages[0].peak_bytes > 3 * 4 * LLAMA.parameters
+    with pytest.raises(BadInput, match="no backward pass"):
+        ranks.events(run_of(ZEROTH_ORDER), trace)
+    assert "no backward pass" in ranks.train(run_of(ZEROTH_ORDER), time_slice).message
