@@ -71,7 +71,7 @@ def test_files_that_get_passed_around_name_no_code(tmp_path):
     with pytest.raises(BadInput, match="names a technique, which would run code"):
         load_request(["model=shared", "cluster=h100"], config_dir=tmp_path)
     (tmp_path / "theirs.yaml").write_text("recipe: {technique: mine, zero: 3}\n")
-    with pytest.raises(BadInput, match="Add baseline.technique=mine"):
+    with pytest.raises(BadInput, match=r"Add baseline\.technique=mine"):
         request_with(tmp_path, f"baseline={tmp_path / 'theirs.yaml'}")
     assert not has_run(path)
 
@@ -93,10 +93,10 @@ def test_a_baseline_and_a_case_do_without_the_sweeps_technique(tmp_path):
 
 
 def test_an_entry_point_is_listed_unrun_and_may_import_from_its_package(tmp_path, monkeypatch):
-    body = "def cost(self, problem):\n    from .rates import SHARE\n    return Cost(weight_share=SHARE)"
+    body = "def cost(self, problem):\n    from .rates import X\n    return Cost(weight_share=X)"
     path = write_plugin(tmp_path / "lab_package", "thin", body)
     (path.parent / "__init__.py").touch()
-    (path.parent / "rates.py").write_text("SHARE = 0.25\n")
+    (path.parent / "rates.py").write_text("X = 0.25\n")
     install(tmp_path, "lab", "thin = lab_package.thin:Mine\nlost = lab_package.lost")
     monkeypatch.syspath_prepend(tmp_path)
 

@@ -1,6 +1,6 @@
 """A sweep with a plug-in opens without it, and resumes only with the very same code.
 
-stored/plugin is such a sweep, whose plug-in is nowhere to be found. Never regenerate it.
+stored/plugin is such a sweep, with made-up steps and a plug-in that is gone. Never regenerate it.
 """
 
 import json
@@ -52,7 +52,7 @@ def test_a_stored_sweep_opens_whole_and_runs_nothing(old, here):
     exported = autotune.export(old, config_dir=namesake.parent)
     assert "--technique halved" in exported.files["launch.sh"]
     assert exported.files["run.json"].count("x @ w.T * 0.5") == 1
-    with pytest.raises(BadInput, match="No exact export to megatron.*technique"):
+    with pytest.raises(BadInput, match=r"No exact export to megatron.*technique"):
         autotune.export(old, to="megatron")
     assert not has_run(namesake)
 
@@ -102,7 +102,7 @@ def test_a_run_file_holds_only_its_own_plugin_and_runs_it_only_if_named(here):
 def test_an_edited_plugin_shares_no_trial_with_its_earlier_self(here, fake_ray):
     write_plugin(here / "conf", "mine")
     words = ["recipe.technique=null,mine", "trainer.entry=support.trainers.made_up_steps"]
-    in_process(*GRID_SWEEP, *words, "search.repeats=0", "out=s", "--config-dir", "conf")
+    in_process(*GRID_SWEEP, *ONE_RECIPE, *words, "search.repeats=0", "out=s", "--config-dir", "conf")
     (here / "conf").rename(here / "moved")
     assert "Starting the workers" not in in_process("sweep", "s", "--config-dir", "moved").stderr
 
@@ -123,7 +123,7 @@ def test_each_plugin_trains_as_itself_on_a_reused_worker_and_under_torchrun(here
         vanish = "\nimport pathlib; pathlib.Path(__file__).unlink(missing_ok=True)"
         write_plugin(here / "conf", name, SCALED.format(factor) + vanish)
     words = ["recipe.technique=null,same,tripled", "search.repeats=0", "search.prune=false"]
-    installed(*GRID_SWEEP, *words, "out=s", "--config-dir", "conf")
+    installed(*GRID_SWEEP, *ONE_RECIPE, *words, "out=s", "--config-dir", "conf")
     result = stored_result(Path("s"))
     losses = {
         trial.recipe.technique: [step.loss for step in trial.outcome.steps]
