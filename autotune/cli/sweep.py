@@ -65,7 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
         return INTERRUPTED
     if request.search.must_pass:
         _check_all_passed(request, result)
-    if result.best is None:
+    # With gate.train_rejected, a trial may finish and still have no claim to win.
+    if result.best is None and not result.set_apart:
         raise no_winner_error(result)
     return 0
 

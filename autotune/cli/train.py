@@ -70,7 +70,7 @@ def _train(request: Request, *, as_json: bool) -> None:
 
 
 def _print_figures(chosen: Run, outcome: Outcome) -> None:
-    from autotune.display.text.numerics import EMULATED, describe_kept_in_bf16
+    from autotune.display.text.numerics import EMULATED, describe_kept_in_bf16, set_apart_lines
     from autotune.display.text.problem import describe_routing
 
     problem, recipe, figures = chosen.problem, chosen.recipe, outcome.figures
@@ -81,6 +81,8 @@ def _print_figures(chosen: Run, outcome: Outcome) -> None:
         print(f"In BF16: {kept}")
     if problem.emulates(recipe):
         print(f"Emulated: {EMULATED}")
+    for heading, text in set_apart_lines([(problem, recipe)]):
+        print(f"{heading}: {text}")
     if routing := describe_routing(problem):
         print(f"Routing: {routing}")
 

@@ -58,6 +58,8 @@ NOT_ESTIMATE_INPUTS = (
     "cluster.devices_per_node",
     "cluster.memory",
     # What is legal, and what is the default.
+    "cluster.compute_capability",
+    "cluster.attention_packages",
     "framework.choices",
     "framework.needs",
     "framework.usual",

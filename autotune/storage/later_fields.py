@@ -11,6 +11,7 @@ from autotune.schema.request import Request
 from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.template import Template
 from autotune.storage.later_readings import with_stored_readings
+from autotune.storage.later_trainer_readings import with_stored_trainer_readings
 from autotune.storage.manifest import Manifest
 
 # The first release's manifests do not list their fields. It had all but these.
@@ -41,6 +42,7 @@ def with_stored_defaults(request: Request, stored: Manifest) -> Request:
 
     A command after `--` is left as it is, since its fields are read from what it really runs.
     """
+    request = with_stored_trainer_readings(request, stored)
     request, later = with_stored_readings(request, stored), later_fields(stored)
     if not later or request.trainer.capabilities.edits_command:
         return request

@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.inputs.tables.csv_file import as_text
 from autotune.inputs.tables.problem_columns import problem_columns
+from autotune.schema.comparable import is_emulated
 from autotune.schema.outcome import Outcome
 from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial
@@ -40,7 +41,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "status": "failed" if is_dropped or trial.outcome.of_host else trial.outcome.status,
         **_figure_columns(trial.outcome),
         **_pooling_columns(result.standing_of(trial)),
-        "emulated": problem.emulates(trial.recipe),
+        "emulated": is_emulated(problem, trial.recipe),
         "notes": f"trial={trial.number}",
     }
 

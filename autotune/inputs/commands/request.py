@@ -331,6 +331,8 @@ def _asks_for_kernels(section: dict[str, Any], values: dict[str, Any], reading: 
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:
     refusal = f"recipe.{field}={as_typed(*as_list(value))} cannot be set in this command."
+    if field == "technique":
+        return f"{refusal} Only the built-in trainer runs plug-ins, so leave out one or the other."
     if field in SWITCH_BY_FIELD and reading.framework.get("extends") in TOOLS:
         return f"{refusal} Use {SWITCH_PREFIX}{SWITCH_BY_FIELD[field]}, with the Trainer's values."
     fields = ", ".join(sorted(reading.editable)) or "none without trainer.batch_flags"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from autotune.inputs.config.attention_packages import attention_kernel_notes, with_installed_kernels
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_axes, build_extra_axes
 from autotune.inputs.config.baseline import build_baseline, derive_global_batch
 from autotune.inputs.config.cases import build_cases
@@ -204,6 +205,8 @@ def _rated_cluster(
     # A trace, which times no step, holds no real tensor either.
     here = ray.address is None and not launcher.is_queued and trainer.capabilities.times_steps
     cluster, notes = build_cluster(section, presets, here=here, trainer=trainer, node=node)
+    if not trainer.capabilities.runs_own_command:  # which may have another Python
+        cluster = with_installed_kernels(cluster, composed.config, node, here=here)
     notes += queue_notes
     notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
     cluster = with_fitted_pcie(cluster, section, composed.typed)
@@ -239,6 +242,7 @@ def _recipe_choices(
                 "Left out: compile, which a trace cannot follow. "
                 "recipe.compile=false,true keeps it in."
             )
+    notes += attention_kernel_notes(problem, axes)
     extra_axes = build_extra_axes(section.get("extra", {}))
     # A command is its own baseline, which a setting that is pinned for the search does not change.
     shared_axes = {} if trainer.capabilities.edits_command else axes

@@ -1,23 +1,28 @@
 """Read the baseline: the recipe that the user trains with today, from a file or from fields."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.legality import completed
 from autotune.inputs.commands.documents import read_config
-from autotune.inputs.commands.stack import Reading
+from autotune.inputs.commands.stack import WHERE_LEGAL, Reading
 from autotune.inputs.commands.stacks import read_config_file, read_launch_file
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_extra_axes, recipe_value
-from autotune.inputs.config.deepspeed_json import from_deepspeed, is_deepspeed_config
+from autotune.inputs.config.deepspeed_json import (
+    deepspeed_notes,
+    from_deepspeed,
+    is_deepspeed_config,
+)
 from autotune.inputs.config.megatron_log import from_megatron, megatron_arguments
 from autotune.inputs.config.typed import convert
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.rules.fields.plugins import precision_for
 from autotune.schema.errors import BadInput, require_positive, suggest
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Extra, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Axes, Extra, Recipe
 
 BEST_CONFIG = "best.yaml"  # the winner's config, in a sweep's folder
 
@@ -63,7 +68,12 @@ def _read_file(path: Path) -> Reading:
     if is_deepspeed_config(document):
         fields, job = from_deepspeed(document)
         backend = {"sharding_backend": "deepspeed"}
-        return Reading(baseline=fields | backend, trainer_fields=frozenset(backend), job=job)
+        return Reading(
+            baseline=fields | backend,
+            trainer_fields=frozenset(backend),
+            job=job,
+            notes=deepspeed_notes(document),
+        )
     match document:
         case {"recipe": dict(fields), "baseline": {"kept": dict(kept)}}:
             return Reading(baseline=fields | {"kept": kept})
@@ -121,9 +131,23 @@ def build_baseline(
                     f"{field} is auto or missing. "
                     f"Add the value that you train with: recipe.{field}=."
                 )
-        return replace(stated_recipe(fields, problem, axes), extra=extra)
+        return replace(_with_what_is_legal(fields, problem, axes), extra=extra)
     except BadInput as error:
         raise baseline_error(error) from error
+
+
+def _with_what_is_legal(section: dict[str, Any], problem: Problem, axes: Axes) -> Recipe:
+    """Return the stated recipe, with each field under `where_legal` that the rules allow."""
+    fields = dict(section)
+    where_legal = convert(f"baseline.{WHERE_LEGAL}", fields.pop(WHERE_LEGAL, {}), dict[str, Any])
+    unstated = {name: value for name, value in where_legal.items() if name not in fields}
+    fields |= {name: SIMPLEST.values.get(name) for name in unstated}
+    recipe = stated_recipe(fields, problem, axes)
+    for name, value in unstated.items():
+        with suppress(BadInput):
+            recipe = stated_recipe(fields | {name: value}, problem, axes)
+            fields[name] = value
+    return recipe
 
 
 def _baseline_switches(section: Any, extra_axes: ExtraAxes) -> Extra:
@@ -148,7 +172,7 @@ def stated_recipe(section: dict[str, Any], problem: Problem, axes: Axes) -> Reci
             raise BadInput(f"{field} is not a recipe field. {suggest(str(field), RECIPE_FIELDS)}")
         if isinstance(value, list) and len(value) == 1:
             value = value[0]
-        if value is not None or field == "technique":
+        if value is not None or field in ("technique", "collective_dtype"):  # Null is "off".
             stated[field] = recipe_value(field, value)
     if section.get("precision") is None and stated["precision"] == default_precision:
         stated["precision"] = precision_for(problem, stated.get("technique"), default_precision)

@@ -117,8 +117,9 @@ def _is_cpu(section: dict[str, Any]) -> bool:
 def _parse_values(section: dict[str, Any]) -> dict[str, Any]:
     """Return the section as a `Cluster`'s fields, with its sizes, shares and paths parsed."""
     values = dict(section)
-    if isinstance(values["formats"], str):
-        values["formats"] = [values["formats"]]
+    for key in ("formats", "attention_packages"):
+        if isinstance(values.get(key), str):
+            values[key] = [values[key]]
     for key in ("host_memory", "disk", "memory"):
         if key in values:
             values[f"{key}_bytes"] = parse_bytes(f"cluster.{key}", values.pop(key))
@@ -217,6 +218,7 @@ def _node_section(node: Node, presets: Presets) -> dict[str, Any]:
         **entry,
         "formats": formats,
         "blockwise_fp8": first.has_blockwise_fp8,
+        "compute_capability": first.compute_capability,
         "device": first.device,
         "platform": first.platform,
         "devices": len(node.gpus),

@@ -53,6 +53,7 @@ POOL_PREFIX = "cluster.pools."
 TRUST_KEY = "model.trust_remote_code"
 TECHNIQUE_KEYS = ("recipe.technique", "baseline.technique")
 KEYS_OF_LISTS = (
+    "cluster.attention_packages",
     "cluster.driver_names",
     "cluster.formats",
     "cluster.nccl_tests",
@@ -105,7 +106,11 @@ def check_sections(config: Config, presets: Presets) -> None:
         if name == "cases":  # Its keys are the user's own names.
             continue
         for key in section:
-            if f"{name}.{key}" not in (*KEYS, "baseline.accumulation_steps"):
+            if f"{name}.{key}" not in (
+                *KEYS,
+                "baseline.accumulation_steps",
+                "baseline.where_legal",
+            ):
                 raise unknown_key(f"{name}.{key}", KEYS)
     for name in SECTIONS:
         if name not in config:

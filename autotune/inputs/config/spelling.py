@@ -12,6 +12,14 @@ SYNONYMS = {
     "float8": "fp8",
     "adamw_8bit": "adamw8bit",
     "galore_8bit": "galore8bit",
+    "flash_attention_2": "flash2",
+    "flash_attention_3": "flash3",
+    "flash_attention_4": "flash4",
+    "flex_attention": "flex",
+    # These are names of packages, which keep their hyphens.
+    "flash_attn": "flash-attn",
+    "flash_attn-3": "flash-attn-3",
+    "flash_attn-4": "flash-attn-4",
 }
 BINARY_SUFFIXES = {"k": 2**10, "m": 2**20}
 DECIMAL_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from autotune.schema.comparable import is_emulated, needs_more_steps
 from autotune.schema.gate import GateResult
+from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.outcome import Outcome
 from autotune.schema.request import Request
 from autotune.schema.run import Step
@@ -48,7 +50,12 @@ def trial_tags(request: Request, trial: Trial) -> dict[str, str | None]:
         "time_evidence": outcome.figures.time_evidence if outcome.figures else None,
         "memory_evidence": outcome.memory_evidence,
         "trainer": outcome.trainer_name,
-        "emulated": str(request.problem.emulates(trial.recipe)).lower(),
+        "emulated": str(is_emulated(request.problem, trial.recipe)).lower(),
+        "needs_more_steps": "true"
+        if needs_more_steps(request.problem, trial.recipe.technique)
+        else None,
+        "lossy": " ".join(lossy_settings(trial.recipe, request.problem)) or None,
+        "gate_by_loss_alone": "true" if trial.gate and trial.gate.by_loss_alone else None,
         "gate": trial.gate.verdict if trial.gate else None,
         DESCRIPTION_TAG: outcome.message[:MAX_NOTE_LENGTH],
     }

@@ -304,7 +304,7 @@ def _load_launch(record: LaunchRecord) -> Launched:
 
 
 def _dump_gate(gate: GateResult) -> GateRecord:
-    return {
+    record: GateRecord = {
         "settings": gate.settings,
         "stand_in": gate.stand_in,
         "tokens_per_step": gate.tokens_per_step,
@@ -313,6 +313,9 @@ def _dump_gate(gate: GateResult) -> GateRecord:
         "probes": [_dump_probe(probe) for probe in gate.probes],
         "divergence": gate.divergence,
     }
+    if gate.by_loss_alone:
+        record["by_loss_alone"] = True
+    return record
 
 
 def _load_gate(record: GateRecord) -> GateResult:
@@ -324,6 +327,7 @@ def _load_gate(record: GateRecord) -> GateResult:
         reference_losses=tuple(tuple(curve) for curve in record["reference_losses"]),
         probes=tuple(_load_probe(probe) for probe in record["probes"]),
         divergence=record["divergence"],
+        by_loss_alone=record.get("by_loss_alone", False),
     )
 
 

@@ -149,6 +149,7 @@ class GateRecord(TypedDict):
     reference_losses: list[list[float]]
     probes: list[ProbeRecord]
     divergence: str
+    by_loss_alone: NotRequired[bool]
 
 
 class TrialRecord(TypedDict):

@@ -64,7 +64,8 @@ class AttachedRunner(Runner):
     def check(self, first_trials: Iterable[Candidate], observer: Observer) -> None:
         request = self._request
         stack = stack_of(request)
-        implied = SWITCH_BY_FIELD if request.setup else {}
+        switch_by_field = SWITCH_BY_FIELD if request.setup else {}
+        implied = [field for field, name in switch_by_field.items() if name in request.extra_axes]
         fields = [name for name in self._searched_fields if name not in implied]
         searched = fields_in_words(request.problem, fields).replace(EXTRA_PREFIX, "")
         observer.status(f"Searching {searched or 'nothing: there is one recipe'}.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from autotune.frameworks.transformers.settings import (
     changes_training,
     library_fields,
+    named_fields_in_force,
     values_in_force,
 )
 from autotune.frameworks.vocabulary import settings_in_words, uses_tool_keys
@@ -91,6 +92,7 @@ class Expectation:
         if setup.settings is None:
             return []
         in_force, wanted = values_in_force(setup), self.recipe.values
+        in_force |= named_fields_in_force(setup.settings, self.recipe)
         if setup.settings.packing:  # Packed rows are flattened, whatever was asked.
             del in_force[f"{EXTRA_PREFIX}padding_free"]
         if self.problem.cluster.devices == 1:  # There is nothing to shard.
