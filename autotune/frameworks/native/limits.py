@@ -337,6 +337,13 @@ def _master_weights(problem: Problem, technique: str | None, precision: str) -> 
 
 
 @_limit
+def _collective_dtype(problem: Problem, offload: str) -> Legal | None:
+    if "optimizer" in offloaded(offload):
+        return Legal((None,), "the trainer's offloaded optimizer has collectives of its own")
+    return None
+
+
+@_limit
 def _compile(
     problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str, precision: Precision
 ) -> Legal | None:
