@@ -229,6 +229,11 @@ class Cluster:
                 numbers[field.name.removesuffix("_bytes")] = value
         require_positive("cluster", **numbers)
         require_at_most("cluster", 2**20, devices=self.devices)
+        if self.compute_capability and self.compute_capability >= 30:
+            raise BadInput(
+                f"cluster.compute_capability={self.compute_capability:g} must be a major and a "
+                "minor version. For sm_86, write 8.6."
+            )
         if self.host_tiers and self.host_memory_bytes is None:
             raise BadInput(
                 "cluster.host_tiers add to cluster.host_memory, so that must be set too."

@@ -53,6 +53,7 @@ def test_the_published_ratios_that_are_inputs_reach_both_passes(
 @pytest.mark.parametrize(
     ("device", "faster", "slower", "published"),
     [
+        # The fit of flash2_share to training runs starts from the first, and may leave it.
         ("h100", "flash3", "flash2", 602 / 333),
         ("h100", "cudnn", "flash2", 529 / 333),
         ("h100", "flash3", "flex", 602 / 369),  # Triton's own kernel

@@ -63,6 +63,11 @@ def test_an_unstated_generation_is_taken_from_the_formats(device):
     assert generation_of(unstated) == int(cluster.compute_capability)
 
 
+def test_a_capability_without_its_point_is_refused():
+    with pytest.raises(BadInput, match=r"write 8\.6"):
+        problem_of("model=tiny cluster=h100 cluster.compute_capability=90")
+
+
 def test_auto_on_a_cpu_keeps_its_released_recipes():
     assert searched("cluster=cpu recipe.attention_kernel=auto", for_trials=True) == {
         "flash",

@@ -6,6 +6,8 @@ import pytest
 
 from autotune.frameworks.legality import check_recipe
 from autotune.schema.lengths import Lengths
+from autotune.schema.run import Rank
+from autotune.trainers.proxies.trace import trace
 from support.fake_cuda import FakeGpu
 from support.gpu_cases import ATTENTION_MODELS, Case
 
@@ -102,3 +104,11 @@ def test_a_compiled_layer_keeps_its_kernel(h100, kernel, operator):
     record = one_step(h100, run_of(kernel, compile=True))
     fused = {name for name in record.operators if "attention" in name}
     assert fused == {f"aten.{operator}.default", f"aten.{operator}_backward.default"}
+
+
+def test_a_trace_needs_no_package_and_sees_cudnns_masked_window():
+    def peak_bytes(kernel):
+        [traced] = trace(run_of(kernel, "windowed"), Rank(index=0))
+        return traced.stages[0].peak_bytes
+
+    assert peak_bytes("flash") == peak_bytes("flash3") < peak_bytes("cudnn")
