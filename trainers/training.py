@@ -125,7 +125,7 @@ class Training:
         apply_activation_offload(chunk, recipe, self.host, self._device)
         if self.has_backward:  # or else there are no gradients to reduce
             apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)
-        apply_quantised_collectives(chunk, recipe)
+        apply_quantised_collectives(chunk, recipe, meshes)
 
     def materialize(self) -> None:
         """Give the model its initial weights, and build the optimizer."""

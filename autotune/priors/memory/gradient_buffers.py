@@ -80,7 +80,8 @@ class GradientBuffers:
         # A reduction takes a copy, and a buffer for this rank's share of the sum.
         reducing = self._copy_bytes * (1 + 1 / self._shards)
         # A reduce-scatter also holds on to the gradient itself, and gloo's makes one more copy.
-        scattering = layouts.compute_bytes + (FP32_BYTES if layouts.on_cpu else 0)
+        passing = np.maximum(FP32_BYTES if layouts.on_cpu else 0, layouts.sharding.quantising_bytes)
+        scattering = layouts.compute_bytes + passing
         # Without a reduction, the gradient is only widened to be added up.
         adding = layouts.compute_bytes + when(~self.accumulates, self._copy_bytes)
         return np.where(self._reduces, reducing + when(self._scatters, scattering), adding)

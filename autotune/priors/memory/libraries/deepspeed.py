@@ -203,10 +203,16 @@ class DeepSpeedPhases(LibraryPhases):
     def _reduction_of(self, elements: Column) -> Column:
         """Return what the gradient of a matrix at either end takes until it has been stored."""
         gradient = self._gradient_of(elements)
-        scattering = self._if_gathered(self._gloo_copy_of(gradient))
+        scattering = self._scattering_bytes(gradient)
         # Its norm is taken before it leaves for the host.
         norm = when(~self._steps_on_device, self._norm_bytes(elements))
         return gradient + np.maximum(scattering, norm)
+
+    def _scattering_bytes(self, gradient_bytes: Column) -> Column:
+        """Return what ZeRO-3 holds beside these gradients while it sends them."""
+        layouts = self._layouts
+        quantising = layouts.sharding.quantising_bytes * gradient_bytes / layouts.compute_bytes
+        return self._if_gathered(np.maximum(self._gloo_copy_of(gradient_bytes), quantising))
 
     def _norm_bytes(self, elements: Column) -> Column:
         """Return the size of the fp64 copy in which a rank takes the norm of its part of a matrix.
@@ -242,7 +248,7 @@ class DeepSpeedPhases(LibraryPhases):
         # A matrix that is too large for the bucket is reduced only once the next one arrives.
         layouts, matrix = self._layouts, self._gradient_of(self._stage.largest_matrix)
         reduced = np.maximum(self._flattened_bucket, matrix)
-        scattering = self._if_gathered(self._gloo_copy_of(reduced))
+        scattering = self._scattering_bytes(reduced)
         return matrix + when(layouts.zero >= 2, reduced + scattering)
 
     def _in_embedding(self) -> list[Tally]:
