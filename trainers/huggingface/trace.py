@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.run import Event, Rank, Run
 
 from ..internals.dispatch import FakeTensorMode, fake_tensors
@@ -29,9 +27,6 @@ def trace(run: Run, rank: Rank) -> Iterator[Event]:
 
 def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> TracedStep:
     """Trace one step of this rank, with the `kept` layers and those in `repeats`."""
-    if run.recipe.attention_kernel in NAMED_KERNELS:
-        # They need a GPU. SDPA stands in, since no fused kernel keeps its scores.
-        run = replace(run, recipe=replace(run.recipe, attention_kernel="flash"))
     proxy = _TracedProxy(run, {*kept, *repeats})
     proxy.train(steps=1)
     untraced = run.problem.accumulation_steps(run.recipe) - proxy.micro_batches
