@@ -151,6 +151,26 @@ def test_a_deepspeed_baseline_is_quantised_only_with_both_keys(tmp_path, zero, d
 
 
 @pytest.mark.heavy
+def test_a_trial_builds_the_model_with_its_kernel_and_leaves_sdpa_only_cudnn():
+    import torch
+
+    from autotune.trainers.huggingface.launch import launched
+    from autotune.trainers.huggingface.model import empty_model
+
+    request = request_in("transformers", "cluster.devices=1 model.layers=1")
+    flex, cudnn = (
+        request.run(recipe_of(request.problem, attention_kernel=kernel))
+        for kernel in ("flex", "cudnn")
+    )
+    assert empty_model(flex).config._attn_implementation == "flex_attention"
+    backends = torch.backends.cuda
+    with launched(cudnn, torch.device("cpu")):
+        assert backends.cudnn_sdp_enabled()
+        assert not (backends.flash_sdp_enabled() or backends.math_sdp_enabled())
+    assert backends.flash_sdp_enabled()
+
+
+@pytest.mark.heavy
 def test_the_real_parsers_find_zero_plus_plus_and_the_kernel(tmp_path):
     words = f"{JOB} cluster.devices=16 framework=transformers"
     problem = request_of(words).problem
