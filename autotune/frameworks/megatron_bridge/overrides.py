@@ -119,6 +119,8 @@ def _derived(problem: Problem, recipe: Recipe, values: Flags) -> Overrides:
         # Bridge reads a name as a dtype only in a field that holds one, and this one is null.
         gradients = {"_target_": TORCH_DTYPES[recipe.grad_dtype], "_call_": False}
         derived["ddp.megatron_fsdp_main_grads_dtype"] = gradients
+        if recipe.cuda_graphs:
+            derived["ddp.megatron_fsdp_cuda_graph_mode"] = True
     if recipe.optimizer == "muon" and recipe.zero == 1:
         derived["optimizer.use_layer_wise_param_layout"] = recipe.balanced_muon
     if problem.model.experts:
