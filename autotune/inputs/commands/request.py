@@ -319,7 +319,8 @@ def _unestimated(reading: Reading, request: Request) -> list[str]:
 def _asks_for_kernels(section: dict[str, Any], values: dict[str, Any], reading: Reading) -> bool:
     """Return whether the user sets `recipe.attention_kernel`, in place of the Trainer's switch."""
     asked = values.get("recipe.attention_kernel", section["attention_kernel"])
-    if asked in (None, reading.baseline.get("attention_kernel")):
+    own = reading.baseline | reading.baseline.get(WHERE_LEGAL, {})
+    if asked in (None, own.get("attention_kernel")):
         return False
     if f"{SWITCH_PREFIX}attn_implementation" in values:
         raise BadInput(

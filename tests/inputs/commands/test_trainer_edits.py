@@ -21,14 +21,8 @@ from autotune.storage.identity import identity_of
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.attached.sharing import copies_side_by_side
 from support.outcomes import measured
+from support.reported_gpus import H100
 
-H100 = {
-    "name": "NVIDIA H100 80GB HBM3",
-    "platform": "cuda",
-    "memory_bytes": 80 * 2**30,
-    "bf16": True,
-    "capability": [9, 0],
-}
 LLAMA = {
     "model_type": "llama",
     "num_hidden_layers": 16,

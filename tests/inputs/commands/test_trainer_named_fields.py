@@ -20,19 +20,13 @@ from autotune.storage.later_fields import with_stored_defaults
 from autotune.storage.manifest import Manifest
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.hook.checks import Expectation
+from support.reported_gpus import H100
 from support.requests import request_of
 
 WEIGHTS = "zero_optimization.zero_quantized_weights"
 GRADIENTS = "zero_optimization.zero_quantized_gradients"
 BOTH_KEYS = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
 SWIFT = "NNODES=2 NPROC_PER_NODE=8 swift sft"
-H100 = {
-    "name": "NVIDIA H100 80GB HBM3",
-    "platform": "cuda",
-    "memory_bytes": 80 * 2**30,
-    "bf16": True,
-    "capability": [9, 0],
-}
 
 
 def planned(text, words="", cluster="cluster=h100 cluster.devices=16"):
