@@ -6,6 +6,7 @@ import pytest
 
 from autotune.frameworks.megatron.attention import lacks_dropout
 from autotune.frameworks.megatron.limits import needs_no_dropout
+from autotune.frameworks.transformers.attention import kernel_of
 from autotune.schema.offload import offloaded
 from autotune.schema.recipe import LOW_PRECISIONS
 from support.exports import parsed
@@ -341,6 +342,8 @@ def assert_zero(problem, recipe, zero):
     parts = offloaded(recipe.offload)
     assert (zero["stage"], zero["overlap_comm"]) == (recipe.zero, recipe.dp_overlap)
     assert zero["zero_hpz_partition_size"] == (recipe.secondary_shard_group or 1)
+    is_quantised = recipe.collective_dtype == "int8"
+    assert zero["zero_quantized_weights"] == zero["zero_quantized_gradients"] == is_quantised
     bucket = problem.framework.deepspeed_reduce_bucket or problem.model.hidden**2
     assert zero["reduce_bucket_size"] == bucket
     destination = ("nvme", "/nvme") if "disk" in parts else ("cpu", None)
@@ -440,6 +443,8 @@ def assert_trl(job, recipe, found):
         "use_dora": job.adapter == "dora",
         **found["model"],
     }
+    kernel = "flash" if recipe.attention_kernel == "cudnn" else recipe.attention_kernel  # in SDPA
+    assert kernel_of(expected["attn_implementation"]) == kernel
     loop = {"experts_implementation": expected.pop("experts_implementation", None)}
     assert (loop["experts_implementation"] == "eager") == (recipe.expert_kernel == "loop")
     expected["model_init_kwargs"] = loop if recipe.expert_kernel == "loop" else None

@@ -232,7 +232,10 @@ def deepspeed(launch):
         if not config.zero_config.offload_optimizer and not config.float16_config.enabled:
             document["optimizer"]["params"]["torch_adam"] = True
             document["zero_optimization"] |= {"overlap_comm": False, "reduce_bucket_size": 1024}
-            document["zero_optimization"].pop("zero_hpz_partition_size", None)
+            # ZeRO++ needs real nodes, and a quantiser that is built for a GPU.
+            for key in ("hpz_partition_size", "quantized_weights", "quantized_gradients"):
+                document["zero_optimization"].pop(f"zero_{key}", None)
+            document["communication_data_type"] = document["data_types"]["grad_accum_dtype"]
             if config.zero_config.offload_param:  # pinning and NVMe need a C++ build too
                 document["zero_optimization"]["offload_param"] = {"device": "cpu"}
             model = torch.nn.Linear(64, 64)
