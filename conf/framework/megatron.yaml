@@ -19,7 +19,6 @@ choices:
   sharding_backend: [fsdp2]
   sync_each_batch: [true]
   loss_kernel: [in_place]
-  collective_dtype: [null]
   token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}

@@ -30,7 +30,6 @@ choices:
   moe_overlap: [false]
   cuda_graphs: [false]
   loss_kernel: [in_place]
-  collective_dtype: [null]
   token_rounding: [false]
 usual:
   sequence_parallel: true

@@ -30,7 +30,6 @@ choices:
   precision_aware_optimizer: [false]
   moe_overlap: [false]
   loss_kernel: [fp32, chunked]
-  collective_dtype: [null]
   token_rounding: [false]
 needs:
   tp_overlap: {compile: [true]}

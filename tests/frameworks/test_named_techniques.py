@@ -85,8 +85,8 @@ def test_megatron_balances_muon_unless_it_is_told_not_to():
     [
         ("framework=megatron", {"attention_kernel": "flex"}, "megatron does not have it"),
         ("framework=megatron", MUON | {"zero": 0, "balanced_muon": True}, "needs zero=1"),
-        ("framework=megatron", {"zero": 3, "collective_dtype": "int8"}, "does not have it"),
-        ("framework=torchtitan", {"zero": 3, "collective_dtype": "int8"}, "does not have it"),
+        ("framework=megatron", {"zero": 3, "collective_dtype": "int8"}, "have ZeRO"),
+        ("framework=torchtitan", {"zero": 3, "collective_dtype": "int8"}, "have ZeRO"),
         ("framework=torchtitan", {"attention_kernel": "cudnn"}, "does not have it"),
         ("framework=torchtitan", {"attention_kernel": "flash4"}, "the device decides"),
         ("framework=torchtitan", {"attention_kernel": "flash3", "cp": 2}, "only FlexAttention"),
