@@ -3,15 +3,15 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from autotune.schema.job import Job
+from autotune.workload.matrix_owners import NEWTON_SCHULZ_STEPS
 
 from .adamw import WEIGHT_DECAY
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # The update is scaled to AdamW's, so that one learning rate serves both (arXiv 2502.16982).
 ADAMW_RMS = 0.2
@@ -25,7 +25,7 @@ class Muon:
     orthogonalises that.
     """
 
-    def __init__(self, job: Job, parameter: nn.Parameter, stacked: int) -> None:
+    def __init__(self, job: Job, parameter: Tensor, stacked: int) -> None:
         self._learning_rate = job.learning_rate
         self._parameter = parameter
         self._stacked = stacked
@@ -33,12 +33,8 @@ class Muon:
 
     def __call__(self, weight: Tensor, grad: Tensor) -> None:
         """Update `weight`, this rank's shard of the parameter, in place. `grad` is overwritten."""
-        if self._momentum is None:
-            self._momentum = torch.zeros_like(weight)
-        has_bf16 = weight.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bf16 else torch.float32
-        self._momentum.lerp_(grad, 1 - MOMENTUM)
-        update = grad.lerp_(self._momentum, MOMENTUM).to(dtype)
+        self.add_momentum(grad)
+        update = grad.to(iteration_dtype(grad))
 
         parameter = self._parameter
         rows, columns = parameter.shape
@@ -49,10 +45,27 @@ class Muon:
         update = orthogonalised(update.view(self._stacked, -1, columns)).reshape(rows, columns)
         if isinstance(parameter, DTensor):
             update = distribute_tensor(update, *layout, src_data_rank=None).to_local()
+        self.move(weight, update)
 
+    def add_momentum(self, grad: Tensor) -> None:
+        """Advance the momentum, and overwrite the gradient with Nesterov's update."""
+        if self._momentum is None:
+            self._momentum = torch.zeros_like(grad)
+        self._momentum.lerp_(grad, 1 - MOMENTUM)
+        grad.lerp_(self._momentum, MOMENTUM)
+
+    def move(self, weight: Tensor, update: Tensor) -> None:
+        """Decay some rows of the parameter, and move them along their orthogonalised update."""
+        rows, columns = self._parameter.shape
         rate = self._learning_rate
         scale = ADAMW_RMS * math.sqrt(max(rows // self._stacked, columns))
         weight.mul_(1 - rate * WEIGHT_DECAY).add_(update, alpha=-rate * scale)
+
+
+def iteration_dtype(grad: Tensor) -> torch.dtype:
+    """Return the format that Newton-Schulz runs in on this gradient's device."""
+    has_bf16 = grad.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def orthogonalised(x_Emn: Tensor) -> Tensor:

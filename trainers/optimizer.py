@@ -19,12 +19,10 @@ from .adamw import SingleTensorAdamW, adamw_for, split_for_step
 from .blocks.experts import Experts
 from .blocks.router import Router
 from .galore import GaLore
+from .matrix_owners import Piece, ReplicatedOwners, ShardedOwners, TensorUpdate, pieces_by_rank
 from .model import Decoder
 from .muon import Muon
 from .weights import local_shard, on_gradient
-
-TensorUpdate = Callable[[Tensor, Tensor], None]
-"""It updates one weight in place from its gradient."""
 
 
 class DeviceOptimizer:
@@ -56,6 +54,7 @@ class DeviceOptimizer:
         self._job = job
         self._recipe = recipe
         self._tied = tied
+        self._matrices = matrices or {}
         self._squared_norms: list[Tensor] = []  # of this step's gradients
 
         self._routed = set(experts[0] if experts else ())
@@ -66,7 +65,7 @@ class DeviceOptimizer:
             self._groups.append((routed, experts[1]))
 
         # These parameters are stepped one by one, and all others by one fused AdamW.
-        self._own_updates = _matrix_updates(matrices or {}, job, recipe)
+        self._own_updates = _matrix_updates(self._matrices, job, recipe)
         if recipe.optimizer_in_backward:
             for parameter in self._parameters:
                 self._own_updates.setdefault(parameter, SingleTensorAdamW(job, recipe))
@@ -155,25 +154,44 @@ class DeviceOptimizer:
                 piece.grad = grad_piece
         for adamw in self._adamws:
             adamw.step()
-        for parameters, mesh in self._groups:
-            matrices = [parameter for parameter in parameters if parameter in self._own_updates]
-            self._step_matrices(matrices, mesh)
-
-    def _step_matrices(self, matrices: list[nn.Parameter], mesh: DeviceMesh) -> None:
-        """Step GaLore's or Muon's matrices.
-
-        Under ZeRO-1, each is stepped by one rank and then broadcast to the others.
-        """
-        is_partitioned = self._recipe.zero == 1
-        owners = _owners(matrices, mesh.size() if is_partitioned else 1)
-        for matrix, owner in owners.items():
+        if self._recipe.zero == 1 or self._recipe.balanced_muon:
+            for owners in self._matrix_owners:
+                owners.step(self._shards)
+            return
+        for matrix, update in self._own_updates.items():
             shard = self._shards[matrix]
             assert shard.grad is not None
-            if not is_partitioned or owner == mesh.get_local_rank():
-                self._own_updates[matrix](shard, shard.grad)
-        if is_partitioned:
-            for matrix, owner in owners.items():
-                dist.broadcast(self._shards[matrix], group=mesh.get_group(), group_src=owner)
+            update(shard, shard.grad)
+
+    @cached_property
+    def _matrix_owners(self) -> list[ReplicatedOwners | ShardedOwners]:
+        """Deal GaLore's or Muon's matrices out, within each group of parameters."""
+        balanced, sharded = self._recipe.balanced_muon, self._recipe.zero >= 2
+        found: list[ReplicatedOwners | ShardedOwners] = []
+        for parameters, mesh in self._groups:
+            matrices = {
+                parameter: self._matrices[parameter]
+                for parameter in parameters
+                if parameter in self._own_updates
+            }
+            if not matrices:
+                continue
+            group = mesh.get_group(mesh.ndim - 1)  # under HSDP, the ranks that share one copy
+            owned = pieces_by_rank(matrices, group.size(), balanced=balanced, sharded=sharded)
+            if sharded:
+                muons = {
+                    matrix: Muon(self._job, matrix, count) for matrix, count in matrices.items()
+                }
+                found.append(ShardedOwners(owned, group, muons))
+            else:
+                found.append(ReplicatedOwners(owned, group, self._update_of))
+        return found
+
+    def _update_of(self, piece: Piece) -> TensorUpdate:
+        """Return the optimizer of a piece of a replicated parameter."""
+        if not self._recipe.balanced_muon:
+            return self._own_updates[piece.parameter]
+        return Muon(self._job, self._shards[piece.parameter][piece.rows], piece.stacked)
 
     def _measure(self, grads: list[Tensor], copies: int) -> None:
         """Add the gradients to this step's norm."""
@@ -213,17 +231,6 @@ def _matrix_updates(
         matrix: GaLore(job, recipe, stacked, phase=index / len(matrices))
         for index, (matrix, stacked) in enumerate(matrices.items())
     }
-
-
-def _owners(matrices: list[nn.Parameter], ranks: int) -> dict[nn.Parameter, int]:
-    """Give each whole matrix to a rank: the largest first, and always to the least loaded rank."""
-    loads = [0] * ranks
-    owners = {}
-    for matrix in sorted(matrices, key=lambda matrix: -matrix.numel()):
-        owner = loads.index(min(loads))
-        owners[matrix] = owner
-        loads[owner] += matrix.numel()
-    return owners
 
 
 def hidden_matrices(decoder: Decoder) -> dict[nn.Parameter, int]:

@@ -200,6 +200,7 @@ OTHER_RUNS = {
     "packed qlora": ("h100", SMALL, {**LENGTHS, "packing": True, "adapter": "qlora"}, {"zero": 3}),
     "padded dora": ("h100", SMALL, {**LENGTHS, "adapter": "dora"}, {"offload": "disk"}),
     "muon": ("h100", SMALL, {}, {"optimizer": "muon", "zero": 1}),
+    "balanced muon": ("h100", SPARSE, {}, {"optimizer": "muon", "balanced_muon": True, "zero": 3}),
     "galore": ("h100", SMALL, {}, {"optimizer": "galore8bit"}),
     "8-bit step in backward": (
         "h100",

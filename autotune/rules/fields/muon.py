@@ -1,6 +1,6 @@
 """The rule of where Muon's matrices may be dealt out."""
 
-from autotune.rules.fields.table import RuleTable, switch
+from autotune.rules.fields.table import RuleTable
 from autotune.rules.legal import Legal
 from autotune.schema.problem import Problem
 
@@ -8,5 +8,7 @@ RULES = RuleTable()
 
 
 @RULES.add
-def _balanced_muon(problem: Problem, optimizer: str) -> Legal:
-    return switch(optimizer == "muon", "it deals out the matrices of optimizer=muon")
+def _balanced_muon(problem: Problem, tp: int, pp: int, optimizer: str) -> Legal:
+    if optimizer != "muon":
+        return Legal((False,), "it deals out Muon's matrices, so it needs recipe.optimizer=muon")
+    return Legal((False, True), has_no_effect=problem.cluster.devices == tp * pp)

@@ -149,7 +149,12 @@ def _dp_overlap(problem: Problem, tp: int, pp: int) -> Legal:
 
 
 @RULES.add
-def _optimizer_in_backward(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
+def _optimizer_in_backward(
+    problem: Problem, tp: int, cp: int, pp: int, micro_batch: int, balanced_muon: bool
+) -> Legal:
+    if balanced_muon:
+        rule = "balanced_muon=true steps all matrices at once, and backward yields them in turn"
+        return Legal((False,), rule)
     return switch(
         problem.job.grad_clip is None and micro_batches_of(problem, tp, cp, pp, micro_batch) == 1,
         "updating during backward needs job.grad_clip=null and one micro-batch a step",
