@@ -65,6 +65,10 @@ TECHNIQUES = {
     "no master weights + ZeRO-3": {"precision": "bf16", "master_weights": False, "zero": 3},
     "8-bit AdamW": {"optimizer": "adamw8bit"},
     "8-bit AdamW + ZeRO-1": {"optimizer": "adamw8bit", "zero": 1},
+    "Muon + ZeRO-1": {"optimizer": "muon", "zero": 1},
+    "balanced Muon": {"optimizer": "muon", "balanced_muon": True},
+    "balanced Muon + ZeRO-1": {"optimizer": "muon", "balanced_muon": True, "zero": 1},
+    "balanced Muon + ZeRO-3": {"optimizer": "muon", "balanced_muon": True, "zero": 3},
     "compile": {"compile": True},
     "compile + selective": {"compile": True, "recompute": "selective"},
 }

@@ -48,7 +48,32 @@ def refined(
     if ranking.problem.framework.usual.get("fused_loss"):  # such a tool may have no other loss
         closed.append("fused_loss")
     unstated = [field for field in RECIPE_FIELDS if axes[field] == () and field not in closed]
+    if "balanced_muon" in unstated:
+        ranking = _with_balanced_muon(ranking, min_fit_probability, for_trials=for_trials)
     return with_best_variants(ranking, unstated, min_fit_probability, for_trials=for_trials)
+
+
+def _with_balanced_muon(
+    ranking: Ranking, min_fit_probability: float, *, for_trials: bool
+) -> Ranking:
+    """Return the ranking with a balanced variant of each of Muon's recipes that it helps.
+
+    Unbalanced Muon can take most of a step, so a recipe need not look promising before.
+    """
+    rows = ranking.recipes.rows_with({"optimizer": "muon", "balanced_muon": False})
+    if not len(rows):
+        return ranking
+    recipes = ranking.recipes.take(rows)
+    variants = variants_of(ranking.problem, recipes, ["balanced_muon"], for_trials=for_trials)
+    changed = np.flatnonzero(variants.changes)
+    if not len(changed):
+        return ranking
+    tried = ranking.with_recipes(ranking.problem, variants.recipes.take(changed))
+    before, after = ranking.take(rows[variants.origin[changed]]).estimates, tried.estimates
+    is_kept = after.step_time_s * (1 + WORTH_A_SETTING) < before.step_time_s
+    for bar in (min_fit_probability, SAFE):
+        is_kept |= (before.fit_probability < bar) & (after.fit_probability >= bar)
+    return ranking.with_rows_of(tried, np.flatnonzero(is_kept))
 
 
 def with_best_variants(
