@@ -40,6 +40,7 @@ CHOICES = [
     {"precision": "nvfp4", "bf16_last_layers": 8},
     {"precision": "bf16", "master_weights": False},
     {"precision": "bf16", "optimizer": "adamw8bit"},
+    {"precision": "bf16", "zero": 3, "collective_dtype": "int8"},
     {"precision": "fp32", "token_rounding": True, "micro_batch": 8},
 ]
 CRUDE = "crude: 4 bits, one scale a tensor"

@@ -24,13 +24,10 @@ from .block_codes import Shard, pack, unpack
 from .meshes import Meshes
 
 
-def apply_quantised_collectives(
-    decoder: Decoder, recipe: Recipe, meshes: Meshes | None = None
-) -> None:
+def apply_quantised_collectives(decoder: Decoder, recipe: Recipe, meshes: Meshes) -> None:
     """Give each FSDP unit the collectives of `recipe.collective_dtype`."""
     if recipe.collective_dtype is None:
         return
-    assert meshes is not None
     for unit in decoder.modules():
         if not isinstance(unit, FSDPModule):
             continue
