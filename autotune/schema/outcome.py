@@ -9,6 +9,7 @@ from autotune.schema.logs import CHECKED_FIGURES
 from autotune.schema.readings import Trace
 from autotune.schema.reports import Observed
 from autotune.schema.run import Event, Failure, Probe, Run, Started, Step
+from autotune.schema.technique_passes import model_flops_per_token
 from autotune.schema.units import format_bytes, format_seconds
 
 Status = Literal["ok", "oom", "rejected", "pruned", "timeout", "failed"]
@@ -231,7 +232,7 @@ def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
         step_time_s=step_time_s,
         step_time_spread_s=spread_of(times_s),
         tokens_per_s_per_device=speed,
-        mfu=speed * run.problem.flops_per_token / started.peak_flops_per_s,
+        mfu=speed * model_flops_per_token(run.problem, run.recipe) / started.peak_flops_per_s,
         peak_bytes=max(step.peak_bytes for step in steps),
         host_bytes=steps[-1].host_bytes * ranks_on_a_node,
         disk_bytes=steps[-1].disk_bytes * ranks_on_a_node,

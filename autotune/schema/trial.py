@@ -9,6 +9,7 @@ from autotune.schema.outcome import Fidelity, Figures, Outcome
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
+from autotune.schema.technique_passes import model_flops_per_token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,12 @@ def with_the_same_peak_flops(
             first_problem = problem_of(trial.model)
         else:
             first_problem = replace(problem, model=trial.model)
-        flops_ratio = problem.flops_per_step / first_problem.flops_per_step
+        first_flops = _flops_per_step(first_problem, trial.recipe)
+        flops_ratio = _flops_per_step(problem, recipe) / first_flops
         mfu = first.mfu * flops_ratio * first.time_per_batch_s / outcome.figures.time_per_batch_s
         return replace(outcome, figures=replace(outcome.figures, mfu=mfu))
     return outcome
+
+
+def _flops_per_step(problem: Problem, recipe: Recipe) -> float:
+    return model_flops_per_token(problem, recipe) * problem.job.tokens_per_step

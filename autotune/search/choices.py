@@ -10,6 +10,7 @@ from autotune.frameworks.legality import (
     legal_values,
     yielding_defaults,
 )
+from autotune.rules.fields.plugins import is_narrowed
 from autotune.rules.legal import Legal
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import DECLARATIONS, SIMPLEST, Axes, Choice
@@ -37,6 +38,8 @@ class Choices:
     def is_always_off(self, field: str) -> bool:
         """Return whether the field keeps its simplest value, whatever the earlier fields are."""
         if self._asked[field] != () or not DECLARATIONS[field].may_always_be_off:
+            return False
+        if is_narrowed(self.problem, field):  # A plug-in's technique may need it on.
             return False
         framework, off = self.problem.framework, getattr(SIMPLEST, field)
         demands = [framework.choices, *framework.needs.values()]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +12,10 @@ from autotune.display.text.effects import effects
 from autotune.search.study import Study
 from support.browser import Dom
 from support.commands import SMALL, in_process
+from support.commands import autotune as installed
 from support.toy_techniques import write_toys
 
+EXAMPLES = Path(__file__).parents[2] / "examples" / "techniques"
 WORDS = [
     *SMALL,
     *("cluster.devices=1", "parallelism=none", "memory=none", "recipe.precision=fp32"),
@@ -61,7 +64,9 @@ def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypa
     }
     assert verdicts == {
         **dict.fromkeys([None, "exact", "dawdle"]),
-        "rough": "passed", "pretend": "passed", "crude": "rejected",
+        "rough": "passed",
+        "pretend": "passed",
+        "crude": "rejected",
     }
     entries = {entry["recipe"]["technique"]: entry for entry in result.to_json()["trials"]}
     assert [name for name, entry in entries.items() if entry["emulated"]] == ["pretend"]
@@ -93,6 +98,7 @@ def test_alone_a_technique_that_needs_more_steps_has_its_own_winner(here, fake_r
     assert re.search(r"Winner: +mb8 .*dawdle", summary)
     assert re.search(r"Speed-up: 2\.00x .*over mb4 .*dawdle", summary)
     assert "Caution:  dawdle needs far more steps" in summary
+    assert summary.endswith("train toys trainer.steps=100 --config-dir .\n")
 
 
 @pytest.mark.heavy
@@ -103,3 +109,23 @@ def test_a_stored_sweep_keeps_a_verdict_that_rests_on_the_loss_alone(here, fake_
             "trials"
         ]
         assert (trial["gate"]["verdict"], trial["gate"]["by_loss_alone"]) == ("passed", True)
+
+
+@pytest.mark.heavy
+def test_the_experiment_trains_each_example_on_ray_whatever_the_gate_says(here):
+    words = "--config-dir", EXAMPLES, "experiment=techniques", "gate.steps=4", "gate.tokens=128"
+    summary = installed("sweep", *words, "gate.seeds=2", "trainer.steps=3", "out=five").stdout
+    result = json.loads((here / "five" / "result.json").read_text())
+    trials = {trial["recipe"]["technique"]: trial for trial in result["trials"]}
+    assert set(trials) == {None, *(path.stem for path in EXAMPLES.glob("*.py"))}
+    assert [trial["status"] for trial in trials.values()] == ["ok"] * 6
+    assert trials.pop(None)["gate"] is None
+    assert {name for name in trials if trials[name]["emulated"]} == {
+        *("sparse24", "hadamard", "ternary")
+    }
+    assert trials["zeroth_order"]["gate"]["by_loss_alone"]
+    assert trials["ternary"]["gate"]["verdict"] == "rejected"
+    for name, trial in trials.items():
+        gate = trial["gate"]
+        assert re.search(rf"^{name} +{gate['loss']:.4f} .* {gate['verdict']}$", summary, re.M)
+    assert "Trained:  6 of 6 trials" in summary

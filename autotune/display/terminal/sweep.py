@@ -14,7 +14,7 @@ from autotune.display.terminal.console import (
     print_table,
 )
 from autotune.display.terminal.recipe_table import RECIPE, print_recipe_table
-from autotune.display.text.launch import NextCommand, launch_commands
+from autotune.display.text.launch import NextCommand, config_dir_flag, launch_commands
 from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
@@ -170,26 +170,27 @@ def _commands(result: SweepResult) -> list[NextCommand]:
     autotune = autotune_command()
     search = result.request.search
     out = shown_path(result.out)
+    flag = config_dir_flag(result)
     resume = f"{autotune} sweep {out}"
     commands = []
     if result.stop_reason == "interrupted":
-        commands.append(("resume", resume))
+        commands.append(("resume", resume + flag))
     elif result.verdict and may_hide_a_gain(result, result.verdict):
         more = f"{resume} search.repeats={max(2, 2 * search.repeats)}"
-        commands.append(("repeat more, to see whether the faster recipe really is", more))
+        commands.append(("repeat more, to see whether the faster recipe really is", more + flag))
     if result.best is not None and not search.must_pass:
         torchrun = executable("torchrun")
         commands += launch_commands(result, result.best, autotune=autotune, torchrun=torchrun)
     commands += lesson_commands(result, autotune)
     commands.append(("compare the trials in MLflow", f"{autotune} ui {out}"))
     if result.stop_reason == "time":
-        commands.append(("go on without a time limit", f"{resume} search.time_s=null"))
+        commands.append(("go on without a time limit", f"{resume} search.time_s=null{flag}"))
     elif result.stop_reason == "gpu_hours" and search.gpu_hours:
         more = f"{resume} search.gpu_hours={2 * search.gpu_hours:g}"
-        commands.append(("go on with twice the budget", more))
+        commands.append(("go on with twice the budget", more + flag))
     elif result.stop_reason in ("trials", "converged"):
         further = f"{resume} search.trials={2 * len(current_trials(result.trials))}"
         if search.stops_by_itself:
             further += " search.tolerance=0"
-        commands.append(("search further", further))
+        commands.append(("search further", further + flag))
     return commands

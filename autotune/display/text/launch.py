@@ -1,5 +1,7 @@
 """List the commands that take a sweep's winner to its real run."""
 
+from pathlib import Path
+
 from autotune.display.text.paths import shown_path
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH
@@ -35,6 +37,16 @@ def launch_commands(
     return commands or [("show each of its settings", f"{autotune} explain {out} --json")]
 
 
+def config_dir_flag(result: SweepResult) -> str:
+    """Return the end of a command that runs the sweep's plug-ins again, if any is from a file."""
+    for plugin in result.problem.plugins:
+        path = Path(plugin.path)
+        is_installed = plugin.release or plugin.package
+        if path.stem == plugin.name and not is_installed:
+            return f" --config-dir {shown_path(path.parent)}"
+    return ""
+
+
 def _own_command_purpose(result: SweepResult, best: Trial) -> str:
     template = result.request.trainer.command
     fields = Template(template).fields if template else set()
@@ -54,8 +66,11 @@ def _native_commands(
     else:
         train_purpose = "measure the winner, on the whole cluster"
     *others, last = (name for name in TARGET_NAMES if name != result.problem.framework.target)
-    export_purpose = f"write its launch script; --to {', '.join(others)} or {last}"
-    commands = [(train_purpose, f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}")]
+    export_purpose = "write its launch script"
+    if best.recipe.technique is None:  # No other framework runs a plug-in.
+        export_purpose += f"; --to {', '.join(others)} or {last}"
+    train = f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"
+    commands = [(train_purpose, train + config_dir_flag(result))]
     if not result.problem.cluster.pools:  # Only the export puts each rank on its pool.
         commands.append(_torchrun_command(result, torchrun))
     return [*commands, (export_purpose, f"{autotune} export {out}")]
@@ -74,4 +89,6 @@ def _torchrun_command(result: SweepResult, torchrun: str) -> NextCommand:
         f"{torchrun} {rendezvous} --nproc-per-node {cluster.devices_on_a_node} "
         f"-m autotune.trainers {run_file} --steps {LONGER_RUN_STEPS}"
     )
+    if result.best:
+        command = " ".join([command, *result.request.run(result.best.recipe).naming_words])
     return purpose, command

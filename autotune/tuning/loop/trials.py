@@ -93,7 +93,10 @@ def _refusal(sweep: SweepState, candidate: Candidate) -> Outcome | None:
     if sweep.request.gate.train_rejected:
         sweep.rule_out(model, recipe)  # It cannot win, so this one trial is enough.
         return None
-    return Outcome(status="rejected", message=result.reason)
+    message = result.reason
+    if recipe.technique:
+        message += " gate.train_rejected=true trains it all the same."
+    return Outcome(status="rejected", message=message)
 
 
 def _open_trial(sweep: SweepState, candidate: Candidate) -> tuple[int, Run]:
