@@ -6,8 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.frameworks.legality import legal_values
+from autotune.frameworks.transformers.attention import kernel_of
 from autotune.frameworks.transformers.settings import UNFUSED_ADAMW, implied_fields, switches_of
 from autotune.priors.columns import Recipes
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.job import Job
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Extra, Recipe
@@ -26,7 +29,8 @@ def with_implied_fields(problem: Problem, settings: Settings, recipes: Iterable[
     for recipe in recipes:
         switches = switches_of(settings, recipe)
         if not _changes_an_idle_switch(problem, settings, recipe, switches):
-            kept.append(Recipe.of(recipe.values | implied_fields(switches)))
+            kernel = {"attention_kernel": _attention_kernel(problem, recipe)}
+            kept.append(Recipe.of(recipe.values | implied_fields(switches) | kernel))
     return Recipes.of(list(dict.fromkeys(kept)))
 
 
@@ -38,6 +42,18 @@ def prior_with_switches(problem: Problem, setup: Setup, recipes: Recipes) -> Pri
     groups = [np.array(rows, np.intp) for rows in rows_by_extra.values()]
     joined = Prior.joined([_prior_of_group(problem, setup, recipes.take(rows)) for rows in groups])
     return replace(joined.take(np.argsort(np.concatenate(groups))), grid=recipes)
+
+
+def _attention_kernel(problem: Problem, recipe: Recipe) -> str:
+    """Return the recipe's own kernel, or the one that its switch names if the rules allow that."""
+    switches = dict(recipe.extra)
+    if "attn_implementation" not in switches:
+        return recipe.attention_kernel
+    kernel = kernel_of(switches["attn_implementation"])
+    if kernel not in NAMED_KERNELS:
+        return kernel
+    is_legal = legal_values(problem, "attention_kernel", recipe.values).allows(kernel)
+    return kernel if is_legal and recipe.precision != "fp32" else "flash"
 
 
 def _changes_an_idle_switch(
