@@ -10,7 +10,7 @@ from autotune.display.text.speeds import (
     interval_cell,
     pooling_caption,
 )
-from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
+from autotune.display.text.trials import TRIAL_HEADERS, claims_no_speed, remarks_on, trial_cells
 from autotune.frameworks.vocabulary import typed_in_words
 from autotune.schema.gate import GateResult
 from autotune.schema.lossy_choices import lossy_settings
@@ -48,12 +48,13 @@ def trials_section(result: SweepResult) -> list[Content]:
 
 def _trial_row(result: SweepResult, trial: Trial, name: str) -> HtmlRow:
     prediction = trial.prediction
+    predicted_speed = _speed_cell(prediction.tokens_per_s_per_device)
     cells = [
         Cell(str(trial.number), trial.number),
         Cell(name),
         Cell(trial.outcome.status),
         *_figure_cells(result, trial),
-        _speed_cell(prediction.tokens_per_s_per_device),
+        Cell("-") if claims_no_speed(result, trial) else predicted_speed,
         _size_cell(prediction.peak_bytes),
     ]
     if not trial.outcome.figures:
@@ -70,12 +71,13 @@ def _figure_cells(result: SweepResult, trial: Trial) -> list[Cell]:
         blanks = [Cell("")] * 5  # The status has a column of its own in this table.
         return [*blanks, Cell(peak, trial.outcome.needed_bytes), Cell(evidence)]
     spread_s = figures.step_time_spread_s
+    is_ranked = trial not in result.set_apart
     return [
-        Cell(speed, figures.tokens_per_s_per_device),
+        Cell(speed, figures.tokens_per_s_per_device if is_ranked else None),
         _interval_cell(result, trial),
         Cell(step, figures.step_time_s),
         Cell(spread, None if spread_s is None else spread_s / figures.step_time_s),
-        Cell(mfu, figures.mfu),
+        Cell(mfu, figures.mfu if is_ranked else None),
         Cell(peak, figures.peak_bytes),
         Cell(evidence),
     ]

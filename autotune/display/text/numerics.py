@@ -41,7 +41,7 @@ def gate_lines(gates: Mapping[str, GateResult]) -> list[Line]:
     """Return how the gates of these choices were run, and what they cannot show."""
     lines = [("Gate", method) for method in dict.fromkeys(map(_gate_method, gates.values()))]
     if labels := [label for label, gate in gates.items() if gate.by_loss_alone]:
-        text = "judged by the loss alone, having no gradient to compare with fp32's"
+        text = "judged by the loss alone, with no gradient compared with fp32's"
         lines.append(("", f"{', '.join(labels)}: {text}"))
     return [*lines, ("", CAVEAT)]
 

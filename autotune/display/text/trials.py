@@ -7,7 +7,7 @@ from autotune.display.text.lines import Line
 from autotune.display.text.numerics import format_lines, set_apart_lines
 from autotune.display.text.problem import describe_routing
 from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell
-from autotune.schema.comparable import is_emulated, needs_more_steps
+from autotune.schema.comparable import emulates_technique, is_emulated, needs_more_steps
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
@@ -22,15 +22,23 @@ def trial_cells(result: SweepResult, trial: Trial) -> list[str]:
         needed = format_bytes(outcome.needed_bytes) if outcome.needed_bytes else ""
         return [outcome.status, "", "", "", "", needed, outcome.memory_evidence or ""]
     spread_s = figures.step_time_spread_s
+    speed, mfu = f"{figures.tokens_per_s_per_device:,.0f}", f"{figures.mfu:.1%}"
+    if claims_no_speed(result, trial):
+        speed = mfu = "-"
     return [
-        f"{figures.tokens_per_s_per_device:,.0f}",
+        speed,
         interval_cell(result, trial),
         format_seconds(figures.step_time_s),
         "-" if spread_s is None else f"{spread_s / figures.step_time_s:.1%}",
-        f"{figures.mfu:.1%}",
+        mfu,
         format_bytes(figures.peak_bytes),
         figures.evidence,
     ]
+
+
+def claims_no_speed(result: SweepResult, trial: Trial) -> bool:
+    """Return whether the trial's technique is emulated, beside others that are ranked."""
+    return emulates_technique(result.problem, trial.recipe.technique) and trial in result.set_apart
 
 
 def remarks_on(result: SweepResult, trial: Trial) -> str:
