@@ -20,10 +20,10 @@ LOSSY_CHOICES: tuple[tuple[str, Choice], ...] = (
     *(("precision", name) for name in LOW_PRECISIONS),
     ("optimizer", "adamw8bit"),
     ("master_weights", False),
-    ("collective_dtype", "int8"),
 )
 MOST_FITTING_RETRIED = 1000
 MOST_FASTER_RETRIED = 4000
+MOST_SHARDED_RETRIED = 200
 MOST_RECIPES_CHECKED = 100
 SMALLEST_GAIN = 0.01
 
@@ -75,6 +75,8 @@ def lossy_gains(
             ):
                 choices.append(LossyChoice(f"recipe.{field}={as_typed(value)}", gain, estimate))
                 break
+    if quantised := _quantised_collectives_gain(ranking, best, step_s, min_fit_probability):
+        choices.append(quantised)
     if unclipped := _unclipped_gain(ranking, step_s, min_fit_probability):
         choices.append(unclipped)
     return sorted(choices, key=lambda choice: -choice.gain)
@@ -91,6 +93,36 @@ def with_step_in_backward(estimate: Estimate, estimator: Estimator) -> Estimate 
     if unlaunchable(problem, recipe):
         return None
     return Estimate.of_recipe(problem, recipe, estimator)
+
+
+def _quantised_collectives_gain(
+    ranking: Ranking, best: Estimate, step_s: float, min_fit_probability: float
+) -> LossyChoice | None:
+    """Return what ZeRO++ would gain.
+
+    It needs ZeRO-3 over all the ranks, which a slow network puts far behind the best recipe.
+    """
+    problem, recipes = best.problem, ranking.recipes
+    if "int8" in recipes.values_of("collective_dtype"):
+        return None
+    layout: dict[str, Choice] = {"zero": 3, "tp": 1, "pp": 1, "ep": 1, "shard_group": None}
+    has_layout = ranking.estimates.fit_probability >= min_fit_probability
+    for field, value in layout.items():
+        has_layout = has_layout & recipes.have(field, value)
+    rows = np.flatnonzero(has_layout)
+    rows = rows[np.argsort(ranking.estimates.step_time_s[rows])[:MOST_SHARDED_RETRIED]]
+    if not len(rows):
+        return None
+    changes: dict[str, Choice] = {"collective_dtype": "int8"}
+    try:
+        adjusted(problem, recipes[rows[0]], changes)
+    except BadInput:
+        return None
+    retried = ranking.with_recipes(problem, recipes.take(rows).with_values(changes))
+    for gain, estimate in _gains_over(step_s, retried, min_fit_probability):
+        if may_be_advised(problem, estimate.recipe, instead_of=(problem, best.recipe)):
+            return LossyChoice("recipe.collective_dtype=int8", gain, estimate)
+    return None
 
 
 def _unclipped_gain(
