@@ -26,7 +26,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
-from autotune.schema.comparable import ONLY_EMULATED, emulates_technique
+from autotune.schema.comparable import ONLY_EMULATED
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
 from autotune.schema.tuned import Edit
@@ -229,8 +229,7 @@ def without_emulating_clusters(clusters: list[ClusterPlan]) -> list[ClusterPlan]
     """Return the plans with no ranking where the technique is emulated, unless it is in all."""
 
     def is_emulating(planned: ClusterPlan) -> bool:
-        techniques = [estimate.recipe.technique for estimate in planned.ranked[:1]]
-        return any(emulates_technique(planned.request.problem, name) for name in techniques)
+        return any(estimate.emulates_technique for estimate in planned.ranked)
 
     if not any(planned.ranked and not is_emulating(planned) for planned in clusters):
         return clusters

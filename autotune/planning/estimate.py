@@ -13,7 +13,7 @@ from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
-from autotune.schema.comparable import is_emulated, needs_more_steps
+from autotune.schema.comparable import emulates_technique, needs_more_steps
 from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
@@ -168,9 +168,14 @@ class Estimate:
         return self.problem.framework.built_in and self.problem.emulates(self.recipe)
 
     @property
+    def emulates_technique(self) -> bool:
+        """Whether the cluster has only the numerics of the recipe's technique."""
+        return emulates_technique(self.problem, self.recipe.technique)
+
+    @property
     def emulated(self) -> bool:
         """Whether the built-in trainer would emulate the recipe's format or its technique."""
-        return self.problem.framework.built_in and is_emulated(self.problem, self.recipe)
+        return self.emulates_format or self.emulates_technique
 
     def to_json(self) -> dict[str, Any]:
         """Return the public `entry` document, with the keys that only a prediction has."""

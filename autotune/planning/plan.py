@@ -131,6 +131,7 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
         raise NothingFits("\n".join([str(error), *left_out_techniques(asked[0])])) from error
     if not largest:  # That question is about memory, which compares whatever the speed.
         clusters = without_emulating_clusters(clusters)
+        fewest = [answer for answer in fewest if not answer.best.emulates_technique] or fewest
     return Plan(
         clusters=clusters,
         notes=notes,

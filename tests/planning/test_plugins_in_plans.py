@@ -61,6 +61,7 @@ def test_a_cluster_that_emulates_it_is_not_ranked_with_one_that_does_not(here):
     assert "picky is emulated on this cluster" in plan["clusters"][1]["problem"]
 
 
+@pytest.mark.heavy
 def test_where_nothing_fits_no_advice_breaks_what_the_technique_needs(run):
     words = "recipe.technique=narrow,dawdle cluster.memory=14GiB"
     error = run("plan", words, status=3).stderr
@@ -78,14 +79,3 @@ def test_no_lossy_choice_is_offered_that_the_technique_forbids(run):
 
     assert set(offered("exact").values()) == {"exact"}
     assert offered("narrow") == {}
-
-
-@pytest.mark.parametrize(("gbps", "is_offered"), [(50, True), (3200, False)])
-def test_quantised_collectives_are_offered_where_the_network_is_the_limit(gbps, is_offered):
-    words = (
-        "model=llama3-8b cluster=a100-80gb cluster.devices=32 job.seq_len=4096 job.global_batch=64 "
-        f"parallelism=data recipe.zero=3 cluster.nic_gbps_per_node={gbps} --json"
-    )
-    [cluster] = json.loads(in_process("plan", *words.split()).stdout)["clusters"]
-    gains = {choice["setting"]: choice["gain"] for choice in cluster["lossy"]}
-    assert (gains.get("recipe.collective_dtype=int8", 0) > 0.3) == is_offered

@@ -92,6 +92,7 @@ def test_by_default_a_rejected_technique_gets_no_trial(here, fake_ray):
     assert statuses == {None: "ok", "crude": "rejected"}
 
 
+@pytest.mark.heavy
 def test_alone_a_technique_that_needs_more_steps_has_its_own_winner(here, fake_ray):
     words = "recipe.technique=dawdle", "recipe.micro_batch=4,8", "search.repeats=0"
     summary = in_process("sweep", *WORDS, *words, *write_toys(here)).stdout

@@ -38,7 +38,7 @@ STOP_REASONS = {
 def stop_sentence(result: SweepResult) -> str:
     """Return the sentence that says when and why the search stopped."""
     reason = STOP_REASONS[result.stop_reason]
-    gate_rejected_some = any(trial.is_rejected for trial in result.trials)
+    gate_rejected_some = any(trial.is_rejected for trial in result.failed)
     if result.stop_reason == "exhausted" and gate_rejected_some:
         reason += " and to pass the quality gate"
     return f"Stopped after {count_trials(result)}: {reason}."
