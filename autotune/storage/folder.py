@@ -85,7 +85,11 @@ class Folder:
         request = result.request
         winner = request.pinned_to(best.recipe, best.model)
         write_yaml(self.path / BEST_CONFIG, _stored_config(winner))
-        if request.is_native:
+        technique = best.recipe.technique
+        if technique and not request.problem.plugin(technique).source:
+            # `tell` loads no plug-in, and an earlier winner's file must not stay.
+            (self.path / BEST_RUN).unlink(missing_ok=True)
+        elif request.is_native:
             write_json(self.path / BEST_RUN, request.run(best.recipe, best.model).to_json())
 
 

@@ -4,6 +4,8 @@ stored/plugin is such a sweep, with made-up steps and a plug-in that is gone. Ne
 """
 
 import json
+import os
+import shlex
 import shutil
 import sqlite3
 import subprocess
@@ -19,12 +21,13 @@ from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.run import Run
 from autotune.storage.mlflow.trial_values import trial_params
-from support.commands import BIN, GRID_SWEEP, SMALL, in_process
+from support.commands import GRID_SWEEP, SMALL, in_process
 from support.commands import autotune as installed
 from support.plugins import has_run, write_plugin
 
 STORED = Path(__file__).parent.parent / "stored" / "plugin"
 ONE_RECIPE = ["parallelism=none", "memory=none", "recipe.micro_batch=4"]
+LOOPBACK = {"PET_LOCAL_ADDR": "127.0.0.1"}
 SCALED = "matrices = ('mlp.*',)\ndef matmul(self, x, w): return x @ w.T * {}"
 
 
@@ -117,7 +120,26 @@ def test_an_edited_plugin_shares_no_trial_with_its_earlier_self(here, fake_ray):
 
 
 @pytest.mark.heavy
-def test_each_plugin_trains_as_itself_on_a_reused_worker_and_under_torchrun(here):
+def test_a_trial_that_is_handed_out_runs_and_is_told_without_the_file(here, quick_mlflow):
+    path = write_plugin(here / "conf", "mine", SCALED.format(2))
+    words = [*SMALL, *ONE_RECIPE, "cluster.devices=1", "recipe.technique=mine", "out=s"]
+    asked = autotune.ask(*words, "search.repeats=0", config_dir="conf")
+    source = path.read_text()
+    path.unlink()
+    Path(f"{path}.ran").unlink()
+    with Path("log").open("w") as log:
+        words = shlex.split(asked.command)
+        subprocess.run(words, stdout=log, stderr=log, env=os.environ | LOOPBACK, check=True)
+    Path(f"{path}.ran").unlink()  # The trainer has run it.
+
+    autotune.tell("s", asked.number, "log")
+    assert not has_run(path)
+    assert stored_result(Path("s")).best.recipe.technique == "mine"
+    assert json.loads(Path("s/best.json").read_text())["plugin"]["source"] == source
+
+
+@pytest.mark.heavy
+def test_each_plugin_trains_as_itself_on_a_reused_ray_worker(here):
     # Each removes its own file once the driver has it, as on a node that never had one.
     for name, factor in (("same", 1), ("tripled", 3)):
         vanish = "\nimport pathlib; pathlib.Path(__file__).unlink(missing_ok=True)"
@@ -131,13 +153,3 @@ def test_each_plugin_trains_as_itself_on_a_reused_worker_and_under_torchrun(here
     }
     assert losses["same"] == pytest.approx(losses[None])
     assert losses["tripled"] != pytest.approx(losses[None])
-
-    best = json.loads(Path("s/best.json").read_text())
-    source = write_plugin(here / "again", "tripled", SCALED.format(3)).read_text()
-    best["recipe"]["technique"] = "tripled"
-    best["plugin"] = {"name": "tripled", "path": "gone.py", "package": "", "source": source}
-    Path("run.json").write_text(json.dumps(best))
-    command = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1"]
-    command += ["-m", "autotune.trainers", "run.json"]
-    done = subprocess.run([*command, "--technique", "tripled"], capture_output=True, text=True)
-    assert f"loss {losses['tripled'][-1]:7.4f}" in done.stderr

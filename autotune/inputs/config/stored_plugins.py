@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from autotune.frameworks.native.export import RUN_FILE
 from autotune.inputs.files import exists, read_mapping
 from autotune.schema.errors import BadInput
 from autotune.schema.plugin import Plugin, PluginRecord, Recorded, digest_of_source
 from autotune.schema.problem import Problem
-from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST
+from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST, TRIALS
 
 PLUGINS = "plugins"
 
@@ -65,10 +66,11 @@ def _record_of(plugin: Plugin, problems: Sequence[Problem]) -> PluginRecord:
 
 
 def _with_source(plugin: Plugin, config: Path) -> Plugin:
-    """Return the plug-in with its text from the winner's run file, for an export to pass on."""
-    with suppress(BadInput):
-        match read_mapping(config.with_name(BEST_RUN)):
-            case {"plugin": {"source": str(source), "package": str(package)}}:
-                if digest_of_source(source) == plugin.sha256:
-                    return replace(plugin, source=source, package=package)
+    """Return the plug-in with its text from one of the sweep's run files, to be passed on unrun."""
+    for path in (config.with_name(BEST_RUN), *config.parent.glob(f"{TRIALS}/*/{RUN_FILE}")):
+        with suppress(BadInput):
+            match read_mapping(path):
+                case {"plugin": {"source": str(source), "package": str(package)}}:
+                    if digest_of_source(source) == plugin.sha256:
+                        return replace(plugin, source=source, package=package)
     return plugin

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from autotune.frameworks.transformers.keys import TRANSFORMERS, TRL
-from autotune.frameworks.transformers.settings import library_fields, recipe_fields
+from autotune.frameworks.transformers.settings import library_fields, named_fields, recipe_fields
 from autotune.inputs.commands.trainer.from_files import setup_from_files
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.words import UserCommand
@@ -92,6 +92,7 @@ class TrainerRuns:
         settings = setup.settings
         assert settings is not None
         record.columns |= recipe_fields(setup) | library_fields(settings) | {"expert_kernel": None}
+        record.columns |= named_fields(settings)
 
         device_batch = settings.micro_batch * settings.accumulation_steps
         batch = implied_batch(run.metrics, self._subject, multiple=device_batch)
