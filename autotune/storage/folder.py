@@ -94,7 +94,8 @@ class Folder:
 
 
 def _stored_config(request: Request) -> Config:
-    return to_config(request) | escaped(plugins_section(request.problems))
+    plugins: Config = escaped(plugins_section(request.problems))
+    return to_config(request) | plugins
 
 
 def folder_path(request: Request) -> Path:

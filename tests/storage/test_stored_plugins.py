@@ -105,7 +105,9 @@ def test_a_run_file_holds_only_its_own_plugin_and_runs_it_only_if_named(here):
 def test_an_edited_plugin_shares_no_trial_with_its_earlier_self(here, fake_ray):
     write_plugin(here / "conf", "mine")
     words = ["recipe.technique=null,mine", "trainer.entry=support.trainers.made_up_steps"]
-    in_process(*GRID_SWEEP, *ONE_RECIPE, *words, "search.repeats=0", "out=s", "--config-dir", "conf")
+    in_process(
+        *GRID_SWEEP, *ONE_RECIPE, *words, "search.repeats=0", "out=s", "--config-dir", "conf"
+    )
     (here / "conf").rename(here / "moved")
     assert "Starting the workers" not in in_process("sweep", "s", "--config-dir", "moved").stderr
 

@@ -47,6 +47,7 @@ def compose_presets(groups: Groups, presets: Presets, config_dir: Path | None) -
         raise cycle_error(presets) from error
     if config_dir is not None:
         _check_no_code_is_named(config, groups, config_dir)
+        _check_no_technique_is_named(config, groups, config_dir)
     if isinstance(config.get("framework"), dict) and "extends" in config["framework"]:
         _check_only_profiles_extend(groups, presets)
 
@@ -75,11 +76,6 @@ def _check_no_code_is_named(config: Config, groups: Groups, config_dir: Path) ->
             f"A model or cluster preset in {config_dir} sets launcher.*, which would run code. "
             "Move those keys to a preset in the launcher folder."
         )
-    if _techniques_in(config) != _techniques_in(without_them):
-        raise BadInput(
-            f"A model or cluster preset in {config_dir} names a technique, which would run code. "
-            "Move that key to a preset in the experiment folder."
-        )
     for name in ("trainer", "gate"):
         if not isinstance(config.get(name), dict):
             continue
@@ -89,6 +85,23 @@ def _check_no_code_is_named(config: Config, groups: Groups, config_dir: Path) ->
                     f"A model or cluster preset in {config_dir} sets {name}.{key}, "
                     "which would run code."
                 )
+
+
+def _check_no_technique_is_named(config: Config, groups: Groups, config_dir: Path) -> None:
+    """Raise `BadInput` if a preset that gets passed around names a plug-in, which a plan runs."""
+    others = {
+        group: choice
+        for group, choice in groups.items()
+        if group not in ("model", "cluster", "framework")
+    }
+    named = _techniques_in(config)
+    if others == groups or not any(named):
+        return
+    if named != _techniques_in(_compose_groups(others, config_dir)):
+        raise BadInput(
+            f"A model, cluster or framework preset in {config_dir} names a technique, which would "
+            "run code. Move that key to a preset in the experiment folder."
+        )
 
 
 def _techniques_in(config: Config) -> list[object]:
