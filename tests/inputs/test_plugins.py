@@ -70,7 +70,7 @@ def test_files_that_get_passed_around_name_no_code(tmp_path):
     )
     with pytest.raises(BadInput, match="names a technique, which would run code"):
         load_request(["model=shared", "cluster=h100"], config_dir=tmp_path)
-    (tmp_path / "theirs.yaml").write_text("recipe: {technique: mine, zero: 3}\n")
+    (tmp_path / "theirs.yaml").write_text("recipe: {technique: [null, mine], zero: 3}\n")
     with pytest.raises(BadInput, match=r"Add baseline\.technique=mine"):
         request_with(tmp_path, f"baseline={tmp_path / 'theirs.yaml'}")
     assert not has_run(path)

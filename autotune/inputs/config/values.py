@@ -100,14 +100,15 @@ def _set_baseline(config: Config, source: str | None) -> tuple[str, ...]:
 
 def _check_technique_is_named(config: Config, source: str | None, values: dict[str, Any]) -> None:
     """Raise BadInput if the baseline's file would run a plug-in that the user has not named."""
-    name = config["baseline"].get("technique")
-    if name is None or not exists(user_path(str(source))) or "baseline.technique" in values:
+    if source is None or not exists(user_path(source)) or "baseline.technique" in values:
         return
-    if name not in as_list(values.get("recipe.technique", config["recipe"].get("technique"))):
-        raise BadInput(
-            f"baseline={source} uses the plug-in {name}, which is run only if you name it. "
-            f"Add baseline.technique={name}, or baseline.technique=null."
-        )
+    named = as_list(values.get("recipe.technique", config["recipe"].get("technique")))
+    for name in as_list(config["baseline"].get("technique")):  # A winner's file may have [null].
+        if name is not None and name not in named:
+            raise BadInput(
+                f"baseline={source} uses the plug-in {name}, which is run only if you name it. "
+                f"Add baseline.technique={name}, or baseline.technique=null."
+            )
 
 
 def _set_switch(config: Config, key: str, value: Any) -> None:
