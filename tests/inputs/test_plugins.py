@@ -180,6 +180,7 @@ def test_needs_narrow_the_search_and_overrule_defaults(tmp_path):
         "recompute": ("mlp",),  # which `auto` does not try
         "recompute_share": (0.3,),  # which no rule lists
         "optimizer": ("muon",),
+        "balanced_muon": (True,),  # which is otherwise left off unasked
     }
     write_plugin(tmp_path, "mine", f"needs = {needs}\n{CHANGES_MLPS}")
     request = request_with(tmp_path, "recipe.technique=null,mine", "recipe.micro_batch=1")
