@@ -14,7 +14,6 @@ from torch import Tensor
 
 from autotune.schema.lossy_choices import choice_of, reference_of
 from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
-from autotune.schema.technique import Technique
 
 from .data import local_batch, tokenize
 from .device import device_name, synchronize
@@ -89,10 +88,7 @@ def _has_comparable_gradient(run: Run, decoder: Decoder) -> bool:
     name = run.recipe.technique
     if name is None:
         return True
-    has_own_optimizer = (
-        type(run.problem.plugin(name).technique).optimizer is not Technique.optimizer
-    )
-    if has_own_optimizer or not run.problem.technique(name).cost.has_backward:
+    if not run.problem.technique(name).cost.has_backward:
         return False
     with torch.device("meta"):
         plain = Decoder(decoder.model)

@@ -38,6 +38,8 @@ def untraceable(problem: Problem, recipe: Recipe) -> str | None:
         return f"optimizer={recipe.optimizer}, whose step torchao compiles"
     if problem.trials_in_transformers:
         return _untraceable_in_transformers(problem, recipe)
+    if recipe.balanced_muon:
+        return "balanced_muon=true, which gives each rank other matrices"
     if recipe.optimizer in MATRIX_OPTIMIZERS and recipe.zero == 1:
         return f"optimizer={recipe.optimizer} with zero=1, which deals its matrices out unevenly"
     if recipe.token_rounding:
