@@ -84,7 +84,7 @@ def _probed_steps(run: Run, decoder: Decoder) -> set[int]:
 
 
 def _has_comparable_gradient(run: Run, decoder: Decoder) -> bool:
-    """Return whether a step follows a gradient of the plain model's own parameters."""
+    """Return whether backward gives the plain model's gradients, whichever optimizer steps."""
     name = run.recipe.technique
     if name is None:
         return True

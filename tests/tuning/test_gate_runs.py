@@ -64,7 +64,7 @@ def optimizer(self, model, run):
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("body", "probes"),
-    [(ROUNDS, 4), (ADDS_A_WEIGHT, 0), (OWN_OPTIMIZER, 0)],
+    [(ROUNDS, 4), (ADDS_A_WEIGHT, 0), (ROUNDS + OWN_OPTIMIZER, 4)],
     ids=["matmul", "shapes", "optimizer"],
 )
 def test_only_a_gradient_of_the_plain_models_weights_is_probed(ranks, tmp_path, body, probes):
