@@ -54,6 +54,7 @@ cases:
   zero3: recipe.zero=3
   hybrid-sharding: recipe.zero=3 recipe.shard_group=2 recipe.sharding_backend=fsdp2
   second-copy: recipe.zero=3 recipe.secondary_shard_group=2 recipe.loss_kernel=fp32
+  quantised-collectives: recipe.zero=3 recipe.collective_dtype=int8
   tensor: recipe.tp=2 recipe.micro_batch=2
   sequence: recipe.tp=2 recipe.sequence_parallel=true recipe.micro_batch=2
   tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
@@ -70,6 +71,12 @@ cases:
   half-recompute: recipe.recompute=full recipe.recompute_share=0.5
   mlp-recompute: recipe.recompute=mlp
   attention-recompute: recipe.recompute=attention recipe.attention_kernel=math
+  # These need a GPU, and some a package. Where that is missing, the case is left out with a note.
+  flash2-attention: recipe.attention_kernel=flash2 recipe.precision=bf16
+  flash3-attention: recipe.attention_kernel=flash3 recipe.precision=bf16
+  flash4-attention: recipe.attention_kernel=flash4 recipe.precision=bf16
+  cudnn-attention: recipe.attention_kernel=cudnn recipe.precision=bf16
+  flex-attention: recipe.attention_kernel=flex recipe.precision=bf16
   chunked-loss: recipe.loss_kernel=chunked
   unfused-norms: recipe.fused_norm=false
   step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2
@@ -82,6 +89,7 @@ cases:
   galore: recipe.optimizer=galore recipe.zero=1
   8-bit-galore: recipe.optimizer=galore8bit
   muon: recipe.optimizer=muon recipe.zero=3
+  balanced-muon: recipe.optimizer=muon recipe.balanced_muon=true recipe.zero=3
   lora: job.adapter=lora job.lora_targets=query,value
   qlora: job.adapter=qlora recipe.zero=3
   dora: job.adapter=dora

@@ -8,6 +8,7 @@ import pytest
 
 from autotune.frameworks.native.limits import TRAINER_RUNS
 from autotune.inputs.config.request import load_request
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.errors import BadInput
 from autotune.schema.offload import OffloadPart
 from autotune.schema.recipe import SIMPLEST, Optimizer, Precision, Recompute
@@ -99,11 +100,14 @@ def test_other_cases_are_another_sweep(here):
 def test_the_smoke_test_has_every_technique_that_trials_run():
     request = load_request(["experiment=smoke"])
     recipes = [case.recipe for case in request.cases]
+    on_gpus = [case.recipe for case in load_request(["experiment=smoke", "cluster=h100"]).cases]
     for field, runs in TRAINER_RUNS.items():
-        tried = {getattr(recipe, field) for recipe in recipes}
+        cases = on_gpus if field == "attention_kernel" else recipes
+        tried = {getattr(recipe, field) for recipe in cases}
         if runs:
             assert tried >= set(runs), field
-        elif field not in ("tp_overlap", "stage_devices"):  # they need a GPU, and pools
+        # These need a GPU, pools, and a plug-in, which has an experiment of its own.
+        elif field not in ("tp_overlap", "stage_devices", "technique"):
             assert tried > {getattr(SIMPLEST, field)}, field
     assert {recipe.optimizer for recipe in recipes} == {*get_args(Optimizer)}
     assert {recipe.recompute for recipe in recipes} == {*get_args(Recompute)}
@@ -115,9 +119,13 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
     assert {recipe.pp_schedule for recipe in recipes} == schedules
     formats = {*get_args(Precision), *SCHEMES} - {"fp8", "mxfp4-floor"}
     assert {recipe.format_name for recipe in recipes} >= formats
-    assert [note for note in request.notes if "Left out" in note] == [
+    overlap, *kernels = (note for note in request.notes if "Left out" in note)
+    assert overlap == (
         "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: "
         "it needs sequence parallelism and a GPU. Legal values: false."
+    )
+    assert [note.partition(".")[0] for note in kernels] == [
+        f"Left out: the case {kernel}-attention" for kernel in NAMED_KERNELS
     ]
 
 

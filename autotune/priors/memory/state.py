@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, when
 from autotune.priors.matrix_optimizers import mean_matrix
+from autotune.priors.matrix_owners import stepped_in_matrices
 from autotune.priors.optimizer_state import host_share, moment_bytes, saved_master_bytes
 from autotune.priors.stages import Parameters, Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
@@ -170,7 +171,7 @@ class State:
             end = np.maximum(when(stage.first, stage.embedding), when(stage.last, stage.head))
             deals_tensors = self._sharding.casts & (layouts.zero == 1)
             others = np.maximum(others, when(deals_tensors, end))
-        return in_matrices, others
+        return stepped_in_matrices(stage, in_matrices), others
 
     @cached_property
     def _bytes_per_value(self) -> Column:

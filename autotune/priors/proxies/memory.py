@@ -86,7 +86,7 @@ def projected_memory(
 ) -> RankMemory:
     """Return the predicted memory, corrected by as much as the prediction of a slice was off."""
     one_stage = replace(slice_recipe, pp=1, bf16_last_layers=0)
-    predicted = estimate_recipes(_as_sliced(problem, slice_recipe), Recipes.of([one_stage]))
+    predicted = estimate_recipes(as_sliced(problem, slice_recipe), Recipes.of([one_stage]))
     ratio = measured.allocated_bytes / float(predicted.allocated_bytes[0])
     return predicted_memory(problem, recipe, ratio)
 
@@ -106,7 +106,7 @@ def _predicted_peak(stage: StageMemory, ratio: float = 1) -> StagePeak:
     return StagePeak(live, most_reserve, least_reserve, as_float(stage.capacity_bytes))
 
 
-def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
+def as_sliced(problem: Problem, recipe: Recipe) -> Problem:
     """Return what a slice runs: a few layers and micro-batches, on one stage's ranks."""
     model, job, cluster = problem.model, problem.job, problem.cluster
     built = slice_layers(problem, recipe)

@@ -1,16 +1,21 @@
 """The whole job's step time from its slices: the depth, the pipeline and the network are added."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autotune.priors.columns import Recipes, Tally, as_float
 from autotune.priors.layouts import Layouts
 from autotune.priors.network import Group, collective_s
-from autotune.priors.pipeline import slowest_candidates
+from autotune.priors.pipeline import slowest_candidates, stage_at
+from autotune.priors.proxies.memory import as_sliced
 from autotune.priors.rates import achieved_rates, overheads
 from autotune.priors.time.costs import OVERLAP_HIDES
+from autotune.priors.time.data_parallel import DataParallel
+from autotune.priors.time.optimizer import optimizer_s
 from autotune.priors.time.step import exposed_dp_s
 from autotune.priors.time.work import step_work
-from autotune.rules.proxies import layer_kinds, trainer_chunks
+from autotune.rules.proxies import layer_kinds, slices_of, trainer_chunks
 from autotune.schema.problem import Problem
 from autotune.schema.readings import Cost, Part, Slice
 from autotune.schema.recipe import Recipe
@@ -77,6 +82,8 @@ class StageProjection:
                 total += self._by_kind[self._kinds[number]]
         if problem.model.tied_embeddings and is_first != is_last:
             total += self._of_tied_copy(is_last)
+        if recipe.optimizer == "muon" and (recipe.balanced_muon or recipe.zero == 1):
+            return total + {"optimizer": self._dealt_muon_s(index)}
         return total + {"optimizer": self._optimizer_s() * total["trained"] / measured.trained}
 
     def _of_tied_copy(self, is_last: bool) -> Tally:
@@ -96,6 +103,22 @@ class StageProjection:
             in_slice = CLIPPING_SHARE + (1 - CLIPPING_SHARE) * measured.stepped_share
             step_s *= at_depth / in_slice
         return step_s + self._network_factor * self._collectives_s(measured.optimizer, "tp", "dp")
+
+    def _dealt_muon_s(self, index: int) -> float:
+        """Return the slice's optimizer step, grown as the prior's is from the slice to a stage.
+
+        A slice has too few matrices to keep its ranks busy, so the time is not linear in depth.
+        """
+        problem, measured = self._problem, self._first_slice.optimizer
+        slice_recipe = slices_of(problem, self._recipe)[0]
+        sliced = as_sliced(problem, slice_recipe)
+        on_a_node = math.gcd(sliced.cluster.devices, problem.cluster.devices_on_a_node)
+        sliced = replace(sliced, cluster=replace(sliced.cluster, devices_per_node=on_a_node))
+        in_slice_s = _predicted_optimizer_s(sliced, replace(slice_recipe, pp=1, bf16_last_layers=0))
+        growth = _predicted_optimizer_s(problem, self._recipe, index) / in_slice_s
+        # An exchange among the same ranks as cp's or ep's is recorded as theirs.
+        traffic_s = self._collectives_s(measured, "dp", "cp", "ep")
+        return growth * (measured.time_s + self._network_factor * traffic_s)
 
     def _of_part(self, part: Part) -> Tally:
         """Return a part's tally. The micro-batches that were left out are like the second."""
@@ -118,3 +141,8 @@ class StageProjection:
             for collective in cost.collectives
             if collective.purpose in purposes
         )
+
+
+def _predicted_optimizer_s(problem: Problem, recipe: Recipe, index: int = 0) -> float:
+    stage = stage_at(Layouts(problem, Recipes.of([recipe])), index)
+    return as_float(optimizer_s(stage, DataParallel(stage).dense_group))
