@@ -128,5 +128,5 @@ def test_the_experiment_trains_each_example_on_ray_whatever_the_gate_says(here):
     assert trials["ternary"]["gate"]["verdict"] == "rejected"
     for name, trial in trials.items():
         gate = trial["gate"]
-        assert re.search(rf"^{name} +{gate['loss']:.4f} .* {gate['verdict']}$", summary, re.M)
+        assert re.search(rf"^fp32 {name} +{gate['loss']:.4f} .* {gate['verdict']}$", summary, re.M)
     assert "Trained:  6 of 6 trials" in summary
