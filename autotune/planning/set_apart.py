@@ -1,8 +1,15 @@
-"""A plan ranks only recipes whose speeds compare, and says how to plan any other technique."""
+"""A plan ranks only recipes whose speeds compare, and says how to plan any other technique.
+
+A sweep keeps the others among its candidates, since each is to have a trial.
+"""
 
 from dataclasses import replace
 
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Ranking
 from autotune.schema.comparable import speed_groups, why_set_apart
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
 from autotune.schema.request import Request
 
 
@@ -25,3 +32,20 @@ def left_out_techniques(request: Request) -> list[str]:
         f"Plan it alone, with recipe.technique={name}."
         for [name] in others
     ]
+
+
+def rank_each_speed_group(request: Request, problem: Problem, ranker: Ranker) -> Ranking:
+    """Return the legal recipes. Each group of techniques is narrowed and refined by itself."""
+    likely = request.search.likely_to_fit
+    ranked, *others = speed_groups(problem, request.axes["technique"] or ())
+    if not others:
+        return ranker.rank(problem, request.axes, likely)
+    ranking = ranker.rank(problem, request.axes | {"technique": ranked}, likely)
+    for group in others:
+        try:
+            ranking = ranking.joined(
+                [ranker.rank(problem, request.axes | {"technique": group}, likely)]
+            )
+        except BadInput as error:
+            ranking = replace(ranking, notes=(*ranking.notes, f"Left out: {error}"))
+    return ranking

@@ -1,6 +1,5 @@
 """Before anything is started, a sweep lists its legal recipes and sees that one is worth trying."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +15,11 @@ from autotune.planning.history import read_past
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Ranking
-from autotune.planning.set_apart import left_out_techniques
+from autotune.planning.set_apart import left_out_techniques, rank_each_speed_group
 from autotune.planning.switches import prior_with_switches, with_implied_fields
 from autotune.priors.columns import Recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.rules.jobs import check_job
-from autotune.schema.comparable import speed_groups
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.observer import Observer
@@ -148,7 +146,7 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
             check_job(problem)
             if ranker.for_trials:
                 check_trials_can_run(problem)
-            ranking = _rank_each_speed_group(request, problem, ranker)
+            ranking = rank_each_speed_group(request, problem, ranker)
         except BadInput as error:
             if not spaces:
                 raise
@@ -170,23 +168,6 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
     for note in dict.fromkeys(notes):
         observer.note(note)
     return spaces
-
-
-def _rank_each_speed_group(request: Request, problem: Problem, ranker: Ranker) -> Ranking:
-    """Return the legal recipes. Each group of techniques is narrowed and refined by itself."""
-    likely = request.search.likely_to_fit
-    ranked, *others = speed_groups(problem, request.axes["technique"] or ())
-    if not others:
-        return ranker.rank(problem, request.axes, likely)
-    ranking = ranker.rank(problem, request.axes | {"technique": ranked}, likely)
-    for group in others:
-        try:
-            ranking = ranking.joined(
-                [ranker.rank(problem, request.axes | {"technique": group}, likely)]
-            )
-        except BadInput as error:
-            ranking = replace(ranking, notes=(*ranking.notes, f"Left out: {error}"))
-    return ranking
 
 
 def _faster_than_trials(request: Request, ranking: Ranking) -> list[str]:
