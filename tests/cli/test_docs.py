@@ -59,7 +59,7 @@ def run(command, folder):
 
 def follow(page, folder, calls_path=None):
     """Run the page's commands. Those of its first block record their network calls, if asked."""
-    for text in blocks(page, "yaml"):
+    for text in blocks(page, "yaml", "python"):
         saved = re.search(r"Saved as (\S+)\.$", text, re.MULTILINE)
         if saved:
             (folder / saved[1]).parent.mkdir(parents=True, exist_ok=True)
