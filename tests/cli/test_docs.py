@@ -25,7 +25,9 @@ ROOT = Path(__file__).parents[2]
 QUICK_START = ROOT / "docs/quick-start.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-NEEDS_THE_READERS_FILES = re.compile(r"\.yaml|\.json|\.log|\.txt|\.toml|=\w+\.sh|=sweeps\b| -- ")
+NEEDS_THE_READERS_FILES = re.compile(
+    r"\.yaml|\.json|\.log|\.txt|\.toml|=\w+\.sh|=sweeps\b| -- |--config-dir"
+)
 # Any other Python block is a part of the reader's script.
 WHOLE_PROGRAMS = ("import autotune\n", "import optuna\n")
 READERS_BENCHMARK = "def my_benchmark(batch, fused): return batch, 1e9\n"
