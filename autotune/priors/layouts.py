@@ -25,8 +25,9 @@ from autotune.workload.blocks.block import RecomputeModule
 from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.towers import Tower
 
-# These send a token once to each node, however many of its experts lie there.
+# These attention kernels take padding and windows without a mask of every score.
 MASKLESS_KERNELS = ("flash2", "flash3", "flash4", "flex")
+# These send a token once to each node, however many of its experts lie there.
 FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
 CHUNK_FIELDS = ("pp", "vpp", "stage_layers")
 PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule", "bf16_last_layers", *STAGE_FIELDS)

@@ -14,7 +14,7 @@ from autotune.frameworks.vocabulary import changes_in_words
 from autotune.priors.kernels import TILE
 from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
-from autotune.rules.fields.attention import attention_calls
+from autotune.rules.fields.attention import attention_calls, torch_may_pick_cudnn
 from autotune.schema.attention_kernels import NAMED_KERNELS, default_varies, package_of
 from autotune.schema.attention_rates import KernelRate, kernel_rate
 from autotune.schema.formats import format_of
@@ -337,8 +337,10 @@ def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
 
 def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
     """Return the fastest legal kernel, if its published rate is well above the recipe's."""
-    may_be_the_fastest = recipe.attention_kernel == "flash" and default_varies(problem.framework)
-    if recipe.precision == "fp32" or may_be_the_fastest:
+    if recipe.precision == "fp32":
+        return None
+    default_may_be_fast = default_varies(problem.framework) or torch_may_pick_cudnn(problem)
+    if recipe.attention_kernel == "flash" and default_may_be_fast:
         return None
     has_dropout = any(call.dropout for call in attention_calls(problem.model))
     pools = problem.cluster.pools or [problem.cluster]

@@ -27,7 +27,7 @@ def kernels_and_notes(words):
 @pytest.mark.parametrize("cluster", ["local", "h100"])
 def test_this_machine_leaves_out_or_refuses_what_it_lacks(h100s_with_flash4, cluster):
     kernels, notes = kernels_and_notes(f"cluster={cluster} recipe.attention_kernel=auto")
-    assert kernels == {"flash", "flash4", "cudnn", "flex", "math"}
+    assert kernels == {"flash", "flash2", "flash4", "cudnn", "flex", "math"}
     assert "Left out: flash3 needs flash-attn-3" in notes
     assert "assumes that the cluster has" not in notes
     with pytest.raises(BadInput, match=r"python setup\.py install"):
@@ -39,9 +39,21 @@ def test_another_cluster_says_what_it_assumes(h100s_with_flash4):
     assert {"flash3", "flash4"} <= kernels
     assert "assumes that the cluster has flash-attn-3 and flash-attn-4 installed" in notes
     assert "The rate of flash4 on h200 is assumed" in notes
+    assert "here torch may run it as cudnn" in notes
+
+
+def test_a_case_is_left_out_for_a_package_that_this_machine_lacks(h100s_with_flash4):
+    request = request_of("experiment=smoke cluster=h100")
+    kernels = {case.recipe.attention_kernel for case in request.cases}
+    assert kernels == {"flash", "flash2", "flash4", "cudnn", "flex", "math"}
+
+
+def test_a_released_kernel_does_not_ask_torch_for_the_gpus(monkeypatch):
+    monkeypatch.setattr(host, "gpus_of_kind", lambda _: pytest.fail("Torch was asked."))
+    assert kernels_and_notes("cluster=h100 recipe.attention_kernel=math")[0] == {"math"}
 
 
 def test_its_packages_may_be_stated():
     words = "cluster=h200 recipe.attention_kernel=auto cluster.attention_packages="
-    assert kernels_and_notes(f"{words}[]")[0] == {"flash", "cudnn", "flex", "math"}
+    assert kernels_and_notes(f"{words}[]")[0] == {"flash", "flash2", "cudnn", "flex", "math"}
     assert "flash3" in kernels_and_notes(f"{words}flash-attn-3")[0]

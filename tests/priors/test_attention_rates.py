@@ -15,6 +15,7 @@ from autotune.rules.fields.attention import attention_calls
 from support.requests import problem_of
 
 LLAMA = "model=llama3-8b job.seq_len=8192"
+PACKED = "job.lengths=600,2048 job.packing=true"
 cached_problem = cache(problem_of)
 
 
@@ -83,8 +84,11 @@ def test_a_window_is_masked_in_cudnn_and_not_in_flex():
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("cluster=h100", ["recipe.attention_kernel=flash3"]),
-        ("cluster=b200", ["recipe.attention_kernel=flash4"]),
+        ("cluster=h100 model.sliding_window=4096", ["recipe.attention_kernel=flash3"]),
+        (f"cluster=b200 {PACKED}", ["recipe.attention_kernel=flash4"]),
+        # Torch itself picks cuDNN for these, and no kernel is clearly faster than that.
+        ("cluster=h100", []),
+        ("cluster=b200 framework=transformers", []),
         ("cluster=a100-80gb", []),
         ("cluster=h100 framework=automodel", []),
         ("cluster=h100 framework=torchtitan", []),

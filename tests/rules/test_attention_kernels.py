@@ -1,9 +1,12 @@
 """Attention kernels are legal by device, model and installed package, and `auto` searches them."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.frameworks.legality import legal_values
 from autotune.inputs.machine import host
+from autotune.rules.fields.attention import why_unsuited
 from autotune.schema.attention_kernels import NAMED_KERNELS, generation_of
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import SIMPLEST
@@ -40,6 +43,9 @@ def searched(words, **options):
         (f"{GENERIC} cluster=h100 model.head_dim=512", "flex"),
         (f"{GENERIC} cluster=h100 model.dropout=0.1", "flash2 cudnn"),
         (f"{GENERIC} cluster=b200 model.head_dim=256 {WINDOW}", "flash2 cudnn flex"),
+        # Transformer Engine is stricter with FlashAttention-2 than the kernel is.
+        ("model=llama3-8b framework=megatron cluster=a100-80gb model.head_dim=256", "flash2"),
+        ("model=llama3-8b framework=megatron cluster=l40s model.head_dim=256", ""),
         # Torch's operators have limits that the kernels themselves lack.
         (f"{GENERIC} cluster=rtx5090", "flash2 flash4 cudnn flex"),
         ("model=llama3-8b cluster=rtx5090", "flash2 cudnn flex"),
@@ -63,6 +69,13 @@ def test_an_unstated_generation_is_taken_from_the_formats(device):
     assert generation_of(unstated) == int(cluster.compute_capability)
 
 
+def test_a_device_of_unstated_capability_is_told_how_to_state_it():
+    problem = problem_of("model=tiny cluster=a100-80gb")
+    unstated = replace(problem, cluster=replace(problem.cluster, compute_capability=None))
+    assert "state cluster.compute_capability" in why_unsuited(unstated, "flash3")
+    assert "compute_capability" not in why_unsuited(problem, "flash3")
+
+
 def test_a_capability_without_its_point_is_refused():
     with pytest.raises(BadInput, match=r"write 8\.6"):
         problem_of("model=tiny cluster=h100 cluster.compute_capability=90")
@@ -76,13 +89,18 @@ def test_auto_on_a_cpu_keeps_its_released_recipes():
 
 
 def test_auto_tries_no_kernel_under_two_names():
-    in_torch = searched("cluster=h100 recipe.attention_kernel=auto", for_trials=True)
-    assert in_torch == {"flash", "flash3", "flash4", "cudnn", "flex", "math"}
+    in_torch = searched("cluster=a100-80gb recipe.attention_kernel=auto", for_trials=True)
+    assert in_torch == {"flash", "cudnn", "flex", "math"}
     in_engine = searched("cluster=h100 framework=automodel recipe.attention_kernel=auto")
     assert {"flash", "flash2"} <= in_engine
     assert "cudnn" not in in_engine
     in_torchtitan = searched("cluster=h100 framework=torchtitan recipe.attention_kernel=auto")
     assert in_torchtitan == {"flash3", "flex"}
+
+
+def test_auto_tries_flash2_where_torchs_own_choice_is_cudnn():
+    kernels = searched("cluster=h100 recipe.attention_kernel=auto", for_trials=True)
+    assert kernels == {"flash", *NAMED_KERNELS, "math"}
 
 
 def test_only_flex_takes_fp32():

@@ -32,7 +32,7 @@ def _refusals(problem: Problem, kernel: str) -> Iterator[str]:
             if kernel != "cudnn":
                 yield from _refusals_of_flash(problem, kernel, device, head_dim)
             elif head_dim == 256 and generation_of(device) != HOPPER:
-                yield f"on {device.device}, cudnn's heads of 256 need a newer cuDNN than torch's"
+                yield f"on {device.device}, torch's cudnn takes no heads of 256"
 
 
 def _refusals_of_flash(

@@ -8,7 +8,7 @@ from autotune.frameworks.legality import legal_values
 from autotune.inputs.config.keys import Config
 from autotune.inputs.machine import host
 from autotune.inputs.machine.torch_probe import UnusableGpu
-from autotune.rules.fields.attention import why_missing, why_unsuited
+from autotune.rules.fields.attention import torch_may_pick_cudnn, why_missing, why_unsuited
 from autotune.schema.attention_kernels import NAMED_KERNELS, package_of
 from autotune.schema.attention_rates import kernel_rate
 from autotune.schema.cluster import Cluster
@@ -28,7 +28,8 @@ def with_installed_kernels(
     if node is not None:
         return replace(cluster, attention_packages=node.attention_packages)
     # It takes seconds to ask torch for the GPUs, so that is done only where the answer matters.
-    if here and config["recipe"].get("attention_kernel"):
+    asked = config["recipe"].get("attention_kernel")
+    if here and (config["cases"] or asked not in (None, "flash", "flash1", "math")):
         with suppress(UnusableGpu):
             if host.gpus_of_kind(cluster) >= cluster.devices:
                 return replace(cluster, attention_packages=host.attention_packages())
@@ -49,6 +50,11 @@ def attention_kernel_notes(problem: Problem, axes: Axes) -> Iterator[str]:
                 yield f"Left out: {missing}."
 
     kernels = [kernel for kernel in kernels if legal.allows(kernel)]
+    if kernels and "flash" in wanted and torch_may_pick_cudnn(problem):
+        yield (
+            "attention_kernel=flash is estimated as flash2, but here torch may run it as cudnn. "
+            "Other kernels would then gain less over it than is predicted."
+        )
     pools = problem.cluster.pools or [problem.cluster]
     packages = filter(None, (package_of(kernel, problem.framework) for kernel in kernels))
     names = " and ".join(package.name for package in packages)

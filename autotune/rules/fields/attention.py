@@ -1,7 +1,8 @@
 """The rule of which attention kernels a device and a model can run.
 
-The limits are those of flash-attn 2.8, flash-attn-4 4.0, cudnn-frontend 1.35, torch 2.13 and
-Transformer Engine 2.22. That a kernel takes only 16 bits is in the rule of `precision`.
+The limits are those of flash-attn-4 4.0 and cudnn-frontend 1.35. For FlashAttention-2 and -3 they
+are the ones that torch and Transformer Engine 2.22 check before they call them. That a kernel takes
+only 16 bits is in the rule of `precision`.
 """
 
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ RULES = RuleTable()
 
 LATENT_HEADS = (192, 128)  # the sizes of MLA's queries and values
 SMALLEST_FLEX_HEAD = 16
+# Transformer Engine gives FlashAttention-2 heads over 192 only at these compute capabilities.
+ENGINE_WIDE_FLASH2 = (8.0, 9.0, 10.0, 12.0)
 
 
 @RULES.add
@@ -59,8 +62,27 @@ def _is_searched(problem: Problem, kernel: str) -> bool:
     runs_sdpa = framework.model_code == "transformers" and not job.packing
     if runs_sdpa and (job.padded or has_window(problem)):
         return True
+    if torch_may_pick_cudnn(problem):
+        return True
     pools = problem.cluster.pools or [problem.cluster]
     return any(kernel != default_kernel(framework, pool) for pool in pools)
+
+
+def torch_may_pick_cudnn(problem: Problem) -> bool:
+    """Return whether `flash`, which is estimated as FlashAttention-2, may really run cuDNN.
+
+    On Hopper and Blackwell, torch's `scaled_dot_product_attention` tries cuDNN first if that is
+    newer than 9.15 (`check_prefer_cudnn_attention`). Torch 2.11 comes with 9.19.
+    """
+    framework = problem.framework
+    if framework.vendor_attention or default_varies(framework):
+        return False
+    # Packed documents and windows go to FlashAttention's own operator, which takes no sinks.
+    if (problem.job.packing or has_window(problem)) and not problem.model.attention_sinks:
+        return False
+    pools = problem.cluster.pools or [problem.cluster]
+    is_preferred = any(generation_of(pool) in (HOPPER, BLACKWELL) for pool in pools)
+    return is_preferred and why_unsuited(problem, "cudnn") is None
 
 
 @lru_cache(maxsize=64)
@@ -105,7 +127,10 @@ def _refusals(problem: Problem, kernel: str) -> Iterator[str]:
     pools = problem.cluster.pools or [problem.cluster]
     for pool in pools:
         if needed := _device_needed(pool, kernel):
-            yield f"{kernel} needs {needed}, and the device is {pool.device}"
+            refusal = f"{kernel} needs {needed}, and the device is {pool.device}"
+            if pool.platform == "cuda" and pool.compute_capability is None:
+                refusal += ". If it is one, state cluster.compute_capability, such as 9.0"
+            yield refusal
     calls = attention_calls(problem.model)
     if not calls:
         yield f"{problem.model.name} has no attention that {kernel} could run"
@@ -166,6 +191,13 @@ def _lacking_features(problem: Problem, kernel: str, device: Cluster) -> Iterato
             yield f"on {device.device}, flash2 takes heads over 192 only without {dropout}"
         if kernel == "cudnn" and in_engine and has_window(problem):
             yield f"cudnn takes a sliding window only without {dropout}"
+    if kernel == "flash2" and in_engine and device.compute_capability:
+        widest = 256 if device.compute_capability in ENGINE_WIDE_FLASH2 else 192
+        if largest_head > widest or largest_head % 8:
+            yield (
+                f"on {device.device}, Transformer Engine gives flash2 heads of a multiple of 8 up "
+                f"to {widest}, and the model's have {largest_head}"
+            )
     if model.attention_sinks and kernel in ("flash2", "flash3"):
         yield f"{kernel} has no attention sinks, which the model has"
     if model.attention_sinks and kernel == "flash4" and in_engine:
