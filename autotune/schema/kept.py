@@ -18,6 +18,10 @@ class KeptSettings:
     made_for: dict[str, Choice]
     """The recipe that they came with. Some suit no other, such as the layers of each stage."""
 
+    def __bool__(self) -> bool:
+        """Return whether any setting is kept. If none is, this only says who wrote the baseline."""
+        return bool(self.arguments)
+
     def __str__(self) -> str:
         return ", ".join(
             f"{name}={as_typed(*value) if isinstance(value, list) else as_typed(value)}"

@@ -43,7 +43,8 @@ def with_stored_defaults(request: Request, stored: Manifest) -> Request:
     A command after `--` is left as it is, since its fields are read from what it really runs.
     """
     request = with_stored_trainer_readings(request, stored)
-    request, later = with_stored_readings(request, stored), later_fields(stored)
+    request = with_stored_readings(request, stored, keeps_settings=not is_of_first_release(stored))
+    later = later_fields(stored)
     if not later or request.trainer.capabilities.edits_command:
         return request
     framework = request.problem.framework

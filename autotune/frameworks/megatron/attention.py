@@ -73,7 +73,8 @@ def is_held_by_the_kernel(name: str, arguments: Arguments) -> bool:
 
 def with_kernel_kept(kept: KeptSettings | None, kernel: str) -> KeptSettings:
     """Return the kept settings of a baseline whose kernel is to be taken for `flash`."""
-    kept = kept or KeptSettings(target=TARGET_NAME, arguments={}, made_for={})
+    if kept is None:
+        kept = KeptSettings(target=TARGET_NAME, arguments={}, made_for={})
     return replace(
         kept,
         arguments=kept.arguments | ARGUMENTS_BY_KERNEL[kernel],

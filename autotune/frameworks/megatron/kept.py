@@ -34,6 +34,7 @@ from autotune.frameworks.megatron.stages import (
     LAYOUT_ARGUMENT,
     says_more_than_a_recipe,
 )
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.schema.recompute_modules import recomputed_modules
@@ -333,7 +334,10 @@ STORED_GROUPS = (
 
 
 def kept_settings(fields: dict[str, Any], arguments: Arguments) -> KeptSettings | None:
-    """Return the arguments that an export of these recipe fields would not give, if any."""
+    """Return the arguments that an export of these recipe fields would not give, if any.
+
+    The result is empty, and not None, if earlier releases read these fields otherwise.
+    """
     kept = {}
     for group in GROUPS:
         if not group.matters(arguments):
@@ -344,7 +348,8 @@ def kept_settings(fields: dict[str, Any], arguments: Arguments) -> KeptSettings 
                 continue
             if value != (usual(arguments) if callable(usual) else usual):
                 kept[name] = value
-    if not kept:
+    is_read_anew = fields.get("attention_kernel") in NAMED_KERNELS or "balanced_muon" in fields
+    if not (kept or is_read_anew):
         return None
     made_for = {field: value for field, value in fields.items() if value is not None}
     return KeptSettings(target=TARGET_NAME, arguments=kept, made_for=made_for)
@@ -353,7 +358,7 @@ def kept_settings(fields: dict[str, Any], arguments: Arguments) -> KeptSettings 
 def with_kept_settings(fields: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
     """Return the `baseline` section: these recipe fields, and what is kept of the arguments."""
     kept = kept_settings(fields, arguments)
-    return fields | {"kept": asdict(kept)} if kept else fields
+    return fields if kept is None else fields | {"kept": asdict(kept)}
 
 
 def with_kept_flags(values: Flags, kept: KeptSettings | None, recipe: Recipe) -> Flags:

@@ -11,6 +11,7 @@ from autotune.frameworks.megatron.keys import (
     Flags,
 )
 from autotune.frameworks.megatron.limits import needs_whole_sequences
+from autotune.frameworks.megatron.limits import names_muon_layout
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
@@ -61,7 +62,8 @@ def sharding_flags(problem: Problem, recipe: Recipe) -> Flags:
         }
     values["use-distributed-optimizer"] = recipe.zero > 0
     values["overlap-param-gather"] = recipe.zero > 0 and recipe.dp_overlap
-    if recipe.optimizer == "muon" and recipe.zero == 1 and not recipe.balanced_muon:
+    has_layout = recipe.optimizer == "muon" and recipe.zero == 1 and names_muon_layout(problem)
+    if has_layout and not recipe.balanced_muon:
         # This deals out the matrices in turn. The default, padded, deals them by their cost.
         values[MUON_LAYOUT] = "compact"
     if recipe.shard_group:

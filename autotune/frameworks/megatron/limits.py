@@ -17,6 +17,11 @@ NEEDS_DISTRIBUTED_OPTIMIZER = (
 )
 
 
+def names_muon_layout(problem: Problem) -> bool:
+    """Return whether the profile knows `balanced_muon`. That of an earlier sweep does not."""
+    return "balanced_muon" in problem.framework.usual
+
+
 def needs_whole_sequences(model: Model) -> bool:
     """Return whether attention has a window or sinks, which ring attention cannot run."""
     return bool(model.sliding_window) or model.attention_sinks
@@ -159,6 +164,10 @@ LIMITS = (
     Limit(
         "the rank that orthogonalises a matrix also holds its state, so that needs zero=1",
         lambda _, zero, balanced_muon: zero == 1 or not balanced_muon,
+    ),
+    Limit(
+        "a profile without framework.usual.balanced_muon leaves Muon's layout to Megatron",
+        lambda problem, balanced_muon: names_muon_layout(problem) or not balanced_muon,
     ),
     Limit(
         NEEDS_DISTRIBUTED_OPTIMIZER,

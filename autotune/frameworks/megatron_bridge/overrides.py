@@ -8,6 +8,7 @@ import re
 
 from autotune.frameworks.launch import CommandLine
 from autotune.frameworks.megatron.keys import MUON_LAYOUT, VIRTUAL_STAGES, Flags
+from autotune.frameworks.megatron.limits import names_muon_layout
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -121,7 +122,7 @@ def _derived(problem: Problem, recipe: Recipe, values: Flags) -> Overrides:
         derived["ddp.megatron_fsdp_main_grads_dtype"] = gradients
         if recipe.cuda_graphs:
             derived["ddp.megatron_fsdp_cuda_graph_mode"] = True
-    if recipe.optimizer == "muon" and recipe.zero == 1:
+    if recipe.optimizer == "muon" and recipe.zero == 1 and names_muon_layout(problem):
         derived["optimizer.use_layer_wise_param_layout"] = recipe.balanced_muon
     if problem.model.experts:
         derived["model.moe_shared_expert_overlap"] = False

@@ -43,6 +43,8 @@ def settle_megatron_kernel(
         baseline, kept = baseline | {FIELD: "flash"}, with_kernel_kept(kept, kernel)
         if axis == kernel and f"recipe.{FIELD}" not in composed.typed:
             composed = _with_axis(composed, "flash")
+    elif kernel in ARGUMENTS_BY_KERNEL and is_megatron and kept is not None and axis is None:
+        composed = _with_axis(composed, kernel)  # The flags go with every recipe, like kept ones.
     if is_megatron and axis == AUTO and kept and BACKEND in kept.arguments:
         # `auto` leaves out the kernel that Transformer Engine picks, which the kept flag overrules.
         named = [name for name in ARGUMENTS_BY_KERNEL if legal.allows(name)]

@@ -114,7 +114,7 @@ def _flags_of(
     values = with_kept_flags(recipe_flags(problem, recipe), kept, recipe)
     if flags.has("overlap-grad-reduce") and not flags.has("overlap-param-gather"):
         values.pop("overlap-param-gather", None)
-    if not problem.framework.usual.get("balanced_muon"):  # The release or the sweep predates it.
+    if not problem.framework.usual.get("balanced_muon"):  # The release has no such flag.
         values.pop(MUON_LAYOUT, None)
     # Megatron refuses to capture the part of its all-to-all that then waits for the host.
     waits_for_host = any(map(flags.has, ("moe-expert-capacity-factor", *ROUTER_PADDING)))
