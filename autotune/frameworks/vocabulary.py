@@ -113,7 +113,11 @@ def advice_in_words(problem: Problem, overrides: str, recipe: Recipe | None = No
     }
     if not of_the_tool:
         return overrides
-    return f"{settings_in_words(problem, of_the_tool, recipe)} ({overrides})"
+    advice = settings_in_words(problem, of_the_tool, recipe)
+    # Axolotl refuses a config that has both keys.
+    if words.attention_switch and "attn_implementation=" in advice:
+        advice += f", without {words.attention_switch.name}"
+    return f"{advice} ({overrides})"
 
 
 def fields_in_words(problem: Problem, fields: Iterable[str]) -> str:

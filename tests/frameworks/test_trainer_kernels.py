@@ -41,9 +41,9 @@ def launch_with(request, **fields):
     ("kernel", "implementation", "step"),
     [
         ("flash", "sdpa", "Parse the flags"),
-        ("flash2", "flash_attention_2", "Install flash-attn."),
-        ("flash3", "flash_attention_3", "Install flash-attn-3."),
-        ("flash4", "flash_attention_4", "Install flash-attn-4."),
+        ("flash2", "flash_attention_2", "Install flash-attn for"),
+        ("flash3", "flash_attention_3", "Install flash-attn-3 for"),
+        ("flash4", "flash_attention_4", "Install flash-attn-4 for"),
         ("cudnn", "sdpa", "sdpa_kernel(SDPBackend.CUDNN_ATTENTION)"),
         ("flex", "flex_attention", "Parse the flags"),
     ],

@@ -28,7 +28,8 @@ QUANTISATION_LIMITS = (
 )
 QUANTISATION_CAUTIONS = (
     Caution(
-        "On one node, DeepSpeed quantises only the weights, and reduces gradients as usual.",
+        "On one node, DeepSpeed quantises only the weights, and reduces gradients as usual. "
+        "Before you use its config on several, set communication_data_type to fp16.",
         lambda problem, recipe: recipe.collective_dtype and problem.cluster.nodes == 1,
     ),
     Caution(
@@ -54,6 +55,11 @@ def quantised_keys(zero_section: Mapping[str, Any]) -> list[str]:
     return [key for key in QUANTISED_KEYS if _is_on(zero_section.get(key))]
 
 
+def lacks_reduce_scatter(zero_section: Mapping[str, Any]) -> bool:
+    """Return whether the config turns off `reduce_scatter`, which quantised gradients need."""
+    return not _is_on(zero_section.get("reduce_scatter", True))
+
+
 def _is_on(value: object) -> bool:
     """Return whether DeepSpeed's parser, pydantic, takes the value for true."""
     return str(value).lower() in ("true", "1", "yes", "on", "t", "y")
@@ -74,4 +80,19 @@ def half_quantised_notes(stage: object, zero_section: Mapping[str, Any]) -> tupl
     return (
         f"DeepSpeed's config has {keys[0]} without {lacking}, and recipe.collective_dtype=int8 "
         "means both. So it is estimated with neither, and an export has neither unless you ask.",
+    )
+
+
+def misread_gradient_notes(config: Mapping[str, Any], precision: str | None) -> tuple[str, ...]:
+    """Return a note if the user's own config gives the gradients' quantiser anything but fp16."""
+    zero_section = config.get("zero_optimization")
+    if not isinstance(zero_section, dict) or zero_section.get("stage") != 3:
+        return ()
+    sent = config.get("communication_data_type") or precision
+    if sent in (None, "fp16") or not _is_on(zero_section.get("zero_quantized_gradients")):
+        return ()
+    return (
+        f"DeepSpeed's config has zero_quantized_gradients, and sends gradients in {sent}. On "
+        "several nodes, the quantiser of DeepSpeed 0.20 reads them as fp16, and so misreads them. "
+        "Set communication_data_type to fp16 there.",
     )

@@ -2,9 +2,6 @@
 
 import re
 
-from autotune.schema.attention_kernels import PACKAGES, KernelPackage
-from autotune.schema.problem import Problem
-
 IMPLEMENTATIONS = {
     "flash2": "flash_attention_2",
     "flash3": "flash_attention_3",
@@ -25,11 +22,6 @@ def implementation_of(kernel: str, *, is_packed: bool) -> str:
     if kernel == "flash" and is_packed:  # Only it keeps packed sequences apart without a mask.
         return IMPLEMENTATIONS["flash2"]
     return IMPLEMENTATIONS.get(kernel, "sdpa")
-
-
-def package_for(problem: Problem, kernel: str) -> KernelPackage | None:
-    """Return the package that transformers calls for a kernel, unless torch has the kernel."""
-    return PACKAGES.get(kernel_of(implementation_of(kernel, is_packed=problem.job.packing)))
 
 
 def kernel_of(implementation: object) -> str:

@@ -13,6 +13,7 @@ from autotune.frameworks.deepspeed.config import (
 )
 from autotune.frameworks.deepspeed.quantisation import QUANTISER_BUILD
 from autotune.frameworks.hyperparameters import left_to_the_user
+from autotune.frameworks.kernel_package import kernel_installation
 from autotune.frameworks.launch import (
     MASTER_ADDR,
     MASTER_PORT,
@@ -29,7 +30,7 @@ from autotune.frameworks.launch import (
 )
 from autotune.frameworks.transformers.accelerate import accelerate_config, mixed_precision
 from autotune.frameworks.transformers.arguments import IMPORTS_TRL, KBIT_UPCAST
-from autotune.frameworks.transformers.attention import CUDNN_IN_THE_SCRIPT, package_for
+from autotune.frameworks.transformers.attention import CUDNN_IN_THE_SCRIPT
 from autotune.frameworks.transformers.configs import (
     expert_keywords,
     left_to_trl,
@@ -42,7 +43,6 @@ from autotune.frameworks.transformers.configs import (
 )
 from autotune.frameworks.transformers.libraries import is_deepspeed, uses_fsdp
 from autotune.frameworks.transformers.merged_config import merging_configs
-from autotune.schema.attention_kernels import PACKAGES
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
@@ -154,9 +154,7 @@ def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         yield from _adapter_changes(problem)
     if packages := _needed_packages(problem, recipe):
         yield f"Install {', '.join(packages)}."
-    if recipe.attention_kernel in ("flash3", "flash4"):
-        package = PACKAGES[recipe.attention_kernel]
-        yield f"Get {package.name} with {package.how_to_install}."
+    yield from kernel_installation(problem, recipe)
 
 
 def _adapter_changes(problem: Problem) -> Iterator[str]:
@@ -180,9 +178,8 @@ def _needed_packages(problem: Problem, recipe: Recipe) -> list[str]:
         "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
         "galore-torch": recipe.optimizer.startswith("galore"),
         "bitsandbytes": problem.job.adapter == "qlora" or recipe.optimizer == "galore8bit",
+        "flash-attn": problem.job.packing and recipe.attention_kernel == "flash",
     }
-    if package := package_for(problem, recipe.attention_kernel):
-        packages[package.name] = True
     return [name for name, is_needed in packages.items() if is_needed]
 
 

@@ -142,6 +142,17 @@ TRL = Tool(
         "bf16": Key("bf16", True),
     },
 )
+
+
+def _axolotl_attention_key() -> Key:
+    """Return its key, with the older switches in the order in which Axolotl prefers them."""
+    eager = Key("eager_attention", spellings={"eager": True})
+    sdpa = Key("sdp_attention", spellings={"sdpa": True}, older=eager)
+    flash = Key("flash_attention", spellings={"flash_attention_2": True}, older=sdpa)
+    flex = Key("flex_attention", spellings={"flex_attention": True}, older=flash)
+    return Key("attn_implementation", "sdpa", older=flex)
+
+
 AXOLOTL = Tool(
     name="axolotl",
     programs=("axolotl", "axolotl.cli.train"),
@@ -158,15 +169,7 @@ AXOLOTL = Tool(
         "fused_norm": Key("liger_rms_norm", False),
         "expert_kernel": Key("experts_implementation", "grouped", EXPERT_KERNELS),
         "offloads_activations": Key("activation_offloading", False),
-        "attn_implementation": Key(
-            "attn_implementation",
-            "sdpa",
-            older=Key(
-                "flash_attention",
-                spellings={"flash_attention_2": True, "sdpa": False},
-                older=Key("flex_attention", spellings={"flex_attention": True, "sdpa": False}),
-            ),
-        ),
+        "attn_implementation": _axolotl_attention_key(),
         "use_liger_kernel": Key("liger_fused_linear_cross_entropy", False),
         "padding_free": Key("batch_flattening", False),
         "packing": Key("sample_packing", False),

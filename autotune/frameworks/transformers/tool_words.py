@@ -58,7 +58,16 @@ class ToolWords:
         key = self.key(setting)
         if key is None:
             return otherwise or in_plain_words(setting, value)
+        switch = self.attention_switch if setting == "attn_implementation" else None
+        if switch and value in switch.spellings:
+            key = switch
         return f"{key.name}={as_typed(key.spelled(value))}"
+
+    @property
+    def attention_switch(self) -> Key | None:
+        """The older key that turns on the command's back end, such as `flash_attention`."""
+        _, *older = self.tool.keys["attn_implementation"].with_older
+        return next((key for key in older if key.name in self._command_keys), None)
 
 
 def in_plain_words(name: str, value: Any) -> str:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.frameworks.legality import legal_values
 from autotune.frameworks.transformers.keys import TOOLS
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_THAT_ARE_FIELDS
 from autotune.inputs.commands.job_size import sized_for
+from autotune.inputs.commands.named_field_notes import named_field_notes
 from autotune.inputs.commands.stack import WHERE_LEGAL, Reading, Stack
 from autotune.inputs.commands.stacks import logging_stack, unrun_stack
 from autotune.inputs.commands.traced import traced_reading
@@ -124,7 +124,7 @@ class CommandSettings:
                     "cluster.formats", [*own, reading.baseline["precision"]]
                 )
         request = self._request(overrides, NodeFinder(known=node))
-        notes = (*self._notes, *reading.notes, *_unestimated(reading, request), *request.notes)
+        notes = (*self._notes, *reading.notes, *named_field_notes(reading, request), *request.notes)
         return replace(request, setup=setup, notes=notes)
 
     def plan_requests(self, stack: Stack) -> list[Request]:
@@ -133,7 +133,7 @@ class CommandSettings:
         requests = requests_from(self._overrides(stack, reading), self._presets, self._config_dir)
         requests[0] = replace(requests[0], notes=(*_notes_of(reading), *requests[0].notes))
         return [
-            replace(request, notes=(*request.notes, *_unestimated(reading, request)))
+            replace(request, notes=(*request.notes, *named_field_notes(reading, request)))
             for request in requests
         ]
 
@@ -150,7 +150,9 @@ class CommandSettings:
                 overrides.values.setdefault("cluster.formats", [*formats, "bf16"])
                 notes.append(f"{device} only emulates bf16, which is slower than estimated here.")
         request = self._request(overrides)
-        return replace(request, notes=(*notes, *_unestimated(reading, request), *request.notes))
+        return replace(
+            request, notes=(*notes, *named_field_notes(reading, request), *request.notes)
+        )
 
     def _names_a_queue(self) -> bool:
         groups = {name: choice for name, choice in self.typed.groups.items() if name == "launcher"}
@@ -300,20 +302,6 @@ def load_plan_requests(
 def _notes_of(reading: Reading) -> list[str]:
     """Return a reading's notes, for a request that has its model from there or from model=."""
     return [note for note in reading.notes if not note.startswith(UNREADABLE_MODEL)]
-
-
-def _unestimated(reading: Reading, request: Request) -> list[str]:
-    """Return a note on each of the command's own settings that the rules refuse on this cluster."""
-    assert request.baseline is not None, "a command is its own baseline"
-    notes, values = [], request.baseline.values
-    for field, own in reading.baseline.get(WHERE_LEGAL, {}).items():
-        legal = legal_values(request.problem, field, values)
-        if not legal.allows(own):
-            notes.append(
-                f"Your command keeps its setting, and is estimated with {field}="
-                f"{as_typed(values[field])}, since {legal.refusal(field, own)}"
-            )
-    return notes
 
 
 def _asks_for_kernels(section: dict[str, Any], values: dict[str, Any], reading: Reading) -> bool:

@@ -2,7 +2,11 @@
 
 from typing import Any
 
-from autotune.frameworks.deepspeed.quantisation import collective_dtype_of, half_quantised_notes
+from autotune.frameworks.deepspeed.quantisation import (
+    collective_dtype_of,
+    half_quantised_notes,
+    misread_gradient_notes,
+)
 from autotune.inputs.commands.documents import value_at
 from autotune.inputs.config.axes import AUTO
 from autotune.schema.errors import BadInput
@@ -44,8 +48,11 @@ def from_deepspeed(document: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
 
 
 def deepspeed_notes(document: dict[str, Any]) -> tuple[str, ...]:
-    """Return notes on what a DeepSpeed config has and no recipe can say."""
-    return half_quantised_notes(_zero_stage(document), _zero_section(document))
+    """Return notes on the quantisation in a DeepSpeed config."""
+    return (
+        *half_quantised_notes(_zero_stage(document), _zero_section(document)),
+        *misread_gradient_notes(document, _precision(document)["precision"]),
+    )
 
 
 def _zero_section(document: dict[str, Any]) -> dict[str, Any]:

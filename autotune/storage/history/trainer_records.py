@@ -9,7 +9,8 @@ from typing import Any
 
 from autotune.frameworks.transformers.keys import TRANSFORMERS, TRL
 from autotune.frameworks.transformers.settings import library_fields, named_fields, recipe_fields
-from autotune.inputs.commands.trainer.from_files import setup_from_files
+from autotune.inputs.commands.documents import value_at
+from autotune.inputs.commands.trainer.from_files import ATTENTION_IN_KEYWORDS, setup_from_files
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.config.models import build_model
@@ -17,6 +18,7 @@ from autotune.inputs.history.records import Columns, ReadRun, RecordReader, RunR
 from autotune.inputs.history.trainer import implied_batch, median_step_s, with_summary
 from autotune.inputs.huggingface.models import section_of
 from autotune.inputs.tables.columns import MODEL_COLUMNS, TASK_COLUMNS
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.errors import BadInput
 from autotune.storage.history.mlflow_store import StoredRun, param_value
 
@@ -93,6 +95,9 @@ class TrainerRuns:
         assert settings is not None
         record.columns |= recipe_fields(setup) | library_fields(settings) | {"expert_kernel": None}
         record.columns |= named_fields(settings)
+        # A model's config leaves its attention out, so only TRL's keywords for the model show it.
+        if not value_at(params, ATTENTION_IN_KEYWORDS) and settings.precision != "fp32":
+            self._add_unstated_kernel(record)
 
         device_batch = settings.micro_batch * settings.accumulation_steps
         batch = implied_batch(run.metrics, self._subject, multiple=device_batch)
@@ -101,6 +106,12 @@ class TrainerRuns:
         record.columns |= {"global_batch": batch, "devices": batch // device_batch}
         if batch > device_batch and settings.library == "none":
             self._add_unstated_sharding(record)
+
+    def _add_unstated_kernel(self, record: RunRecord) -> None:
+        baseline = self._subject.baseline
+        if baseline and baseline.attention_kernel in NAMED_KERNELS:
+            record.columns["attention_kernel"] = baseline.attention_kernel
+            record.notes.append("It does not state its attention, so that is the baseline's.")
 
     def _add_unstated_sharding(self, record: RunRecord) -> None:
         baseline = self._subject.baseline

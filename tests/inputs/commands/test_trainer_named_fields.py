@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from autotune.frameworks.vocabulary import advice_in_words, settings_in_words
 from autotune.inputs.commands.request import CommandSettings
 from autotune.inputs.commands.stacks import edited, stack_for, unrun_stack
 from autotune.inputs.commands.words import parse_command
+from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
@@ -99,7 +101,11 @@ def test_a_kernel_that_our_rule_refuses_is_planned_as_flash_and_stays(here):
     text = "trl sft --attn_implementation flash_attention_3"
     stack, request = planned(text, cluster="cluster=a100-80gb")
     assert request.baseline.attention_kernel == "flash"
-    assert any("attention_kernel=flash3 is illegal" in note for note in request.notes)
+    assert (
+        "Your command has attn_implementation=flash_attention_3, but flash3 needs a Hopper GPU, "
+        "and the device is a100-80gb. The command is left as it is, and estimated as if it had "
+        "attn_implementation=sdpa."
+    ) in request.notes
     assert edits_for(stack, request, compile=True) == {"torch_compile": True}
 
 
@@ -150,6 +156,17 @@ def test_what_the_command_cannot_be_told_is_refused(here, text, words, reason):
         planned(text, words)
 
 
+def test_trls_keywords_for_the_model_overrule_its_key_and_so_take_the_edit(here):
+    keywords = {"dtype": "bfloat16", "attn_implementation": "flash_attention_2"}
+    config = {"attn_implementation": "eager", "model_init_kwargs": keywords}
+    (here / "sft.yaml").write_text(yaml.safe_dump(config))
+    stack, request = planned("trl sft --config sft.yaml", "recipe.attention_kernel=flash3")
+    assert request.baseline.attention_kernel == "flash2"
+    assert edits_for(stack, request, attention_kernel="flash3") == {
+        "model_init_kwargs": keywords | {"attn_implementation": "flash_attention_3"}
+    }
+
+
 def test_a_sweep_tries_the_kernels_that_the_commands_python_has(here):
     _, request = swept("recipe.attention_kernel=auto")
     assert "attn_implementation" not in request.extra_axes
@@ -192,6 +209,47 @@ def test_quantisation_is_searched_only_if_it_is_asked_for(here):
         GRADIENTS: True,
         "communication_data_type": "fp16",
     }
+
+
+@pytest.mark.parametrize(("devices", "caution"), [(8, "only the weights"), (16, "6e-8 are lost")])
+def test_asking_for_quantisation_says_what_deepspeed_does_to_gradients(here, devices, caution):
+    text, cluster = with_deepspeed(here, stage=3), f"cluster=h100 cluster.devices={devices}"
+    assert caution in " ".join(planned(text, "recipe.collective_dtype=int8", cluster)[1].notes)
+    assert caution not in " ".join(planned(text, "", cluster)[1].notes)
+
+
+def test_quantisation_is_refused_where_deepspeed_would_assert(here):
+    with pytest.raises(BadInput, match="need reduce_scatter"):
+        planned(with_deepspeed(here, stage=3, reduce_scatter=False), "recipe.collective_dtype=int8")
+
+
+@pytest.mark.parametrize(("sent", "is_misread"), [(None, True), ("fp32", True), ("fp16", False)])
+def test_a_config_whose_gradients_the_quantiser_misreads_gets_a_note(here, sent, is_misread):
+    config = {"zero_optimization": {"stage": 3, **BOTH_KEYS}, "communication_data_type": sent}
+    (here / "ds.json").write_text(json.dumps(config | {"bf16": {"enabled": True}}))
+    words = "model=llama3-8b cluster=h100 cluster.devices=16 framework=deepspeed"
+    as_a_baseline = load_request(f"{words} baseline=ds.json baseline.micro_batch=1".split())
+    for request in (planned("trl sft --deepspeed ds.json")[1], as_a_baseline):
+        assert ("misreads them" in " ".join(request.notes)) == is_misread
+
+
+@pytest.mark.parametrize(
+    ("switches", "kernel", "switch"),
+    [
+        ("flash_attention: true", "flash2", "flash_attention"),
+        ("flash_attention: false\nflex_attention: true", "flex", "flex_attention"),
+        ("flash_attention: false\nsdp_attention: true", "flash", "sdp_attention"),
+        ("eager_attention: true", "math", "eager_attention"),
+    ],
+)
+def test_axolotls_older_switch_is_shown_and_advice_removes_it(here, switches, kernel, switch):
+    (here / "own.yaml").write_text(f"base_model: llama\n{switches}\n")
+    _, request = planned("axolotl train own.yaml")
+    assert request.baseline.attention_kernel == kernel
+    assert settings_in_words(request.problem, {"attention_kernel": kernel}) == f"{switch}=true"
+    assert advice_in_words(request.problem, "recipe.attention_kernel=flash3") == (
+        f"attn_implementation=flash_attention_3, without {switch} (recipe.attention_kernel=flash3)"
+    )
 
 
 def test_a_commands_own_quantisation_is_read_and_stays(here):

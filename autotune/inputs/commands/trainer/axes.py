@@ -6,6 +6,7 @@ Each switch costs trials, so it is searched only if the first run shows that it 
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from autotune.frameworks.deepspeed.quantisation import lacks_reduce_scatter
 from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW, has_master_weights
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.kernels import kernel_refusals
@@ -73,6 +74,9 @@ def refused_values(editor: Editor, settings: Settings) -> dict[str, dict[Choice,
     refusals = {"attention_kernel": kernel_refusals(editor.stated.tool, setup, settings)}
     if settings.library != "deepspeed" or not has_deepspeed_json(editor):
         reason = "ZeRO++ is set in DeepSpeed's JSON, and the command has none"
+        refusals["collective_dtype"] = {"int8": reason}
+    elif lacks_reduce_scatter(settings.deepspeed_sizes):
+        reason = "quantised gradients need reduce_scatter, which DeepSpeed's JSON turns off"
         refusals["collective_dtype"] = {"int8": reason}
     elif setup.argv and not setup.gpus:
         refusals["collective_dtype"] = {"int8": "DeepSpeed has no quantiser for a CPU"}

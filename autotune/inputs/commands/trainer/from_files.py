@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from autotune.frameworks.deepspeed.quantisation import misread_gradient_notes
 from autotune.inputs.commands.documents import read_config, value_at
 from autotune.inputs.commands.launchers import launched_ranks, picked_gpus
 from autotune.inputs.commands.trainer.stated import Stated
@@ -38,6 +39,7 @@ SHIPPED_RANKS = 8  # in each of TRL's configs for several GPUs
 SWIFT_GLOBAL_BATCH = 16  # ms-swift accumulates up to this unless it is told otherwise
 DEEPSPEED_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 DTYPE_IN_KEYWORDS = "model_init_kwargs.dtype"
+ATTENTION_IN_KEYWORDS = "model_init_kwargs.attn_implementation"
 ASSUMED_BATCH = (
     "The command does not state per_device_train_batch_size, so the Trainer's default is assumed. "
     "If your script sets such arguments itself, add them here as flags."
@@ -59,13 +61,13 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
         values["chunked_loss"] = True
     values["checkpointing"] |= bool(_fsdp_option(sharding_config, "activation_checkpointing"))
     accumulation = value_at(stated.values, "accelerator_config.gradient_accumulation_kwargs")
-    named = ("optim", "dataloader_num_workers", "attn_implementation")
     settings = build(
         Settings,
         stated.config_path or "the command",
         {
             **values,
-            **{name: stated.setting(name) for name in named},
+            **{name: stated.setting(name) for name in ("optim", "dataloader_num_workers")},
+            "attn_implementation": _attention(stated),
             **_batch(stated, deepspeed, ranks),
             **sharding,
             **_precision(stated, launch, deepspeed),
@@ -90,6 +92,7 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
         examples_per_step=_size(deepspeed, "train_batch_size"),
     )
     notes = list(unknown_key_notes(stated, sharding_config))
+    notes += misread_gradient_notes(sharding_config, settings.precision)
     has_micro_batch = stated.key_for("micro_batch") or _size(deepspeed, DEEPSPEED_MICRO_BATCH)
     if stated.tool.name == "transformers" and not has_micro_batch:
         notes.append(ASSUMED_BATCH)
@@ -253,6 +256,11 @@ def _precision(
 def _dtype(stated: Stated) -> Any:
     """Return the dtype that the model is loaded in. TRL's model_init_kwargs overrule its key."""
     return value_at(stated.values, DTYPE_IN_KEYWORDS) or stated.setting("dtype")
+
+
+def _attention(stated: Stated) -> Any:
+    """Return the attention back end. TRL's model_init_kwargs overrule its key."""
+    return value_at(stated.values, ATTENTION_IN_KEYWORDS) or stated.setting("attn_implementation")
 
 
 def _kernels(stated: Stated) -> dict[str, Any]:

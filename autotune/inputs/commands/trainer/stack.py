@@ -19,7 +19,11 @@ from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.stack import WHERE_LEGAL, Reading, Stack
 from autotune.inputs.commands.trainer.axes import default_axes, editable_choices, refused_values
 from autotune.inputs.commands.trainer.editor import Editor
-from autotune.inputs.commands.trainer.from_files import DTYPE_IN_KEYWORDS, setup_from_files
+from autotune.inputs.commands.trainer.from_files import (
+    ATTENTION_IN_KEYWORDS,
+    DTYPE_IN_KEYWORDS,
+    setup_from_files,
+)
 from autotune.inputs.commands.trainer.kernels import implementation_for
 from autotune.inputs.commands.trainer.profile import (
     command_profile,
@@ -179,6 +183,9 @@ class TrainerStack(Stack):
             )
         if name == "sync_each_batch":
             self._edit_sync_each_batch(editor, bool(new))
+        elif name == "attn_implementation" and value_at(self._stated.values, ATTENTION_IN_KEYWORDS):
+            keywords = self._stated.values["model_init_kwargs"]  # They overrule TRL's own key.
+            editor.set("model_init_kwargs", keywords, keywords | {name: new})
         elif name in SWITCHES:
             editor.change(name, old, new)
         else:

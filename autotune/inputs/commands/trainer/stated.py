@@ -69,6 +69,8 @@ class Stated:
         """Return the one of the setting's keys that the user states, if any."""
         key = self.tool.keys.get(setting)
         candidates = key.with_older if key else []
+        if setting == "attn_implementation":  # A back end's switch that is off chooses nothing.
+            candidates = [candidate for candidate in candidates if self.values.get(candidate.name)]
         return next((candidate for candidate in candidates if candidate.name in self.values), None)
 
     def setting(self, setting: str) -> Any:
