@@ -235,4 +235,6 @@ class Framework:
     def default_recipe(self) -> Recipe:
         """Return the recipe that the framework runs where nothing is said."""
         defaults: dict[str, Any] = self.usual
+        if defaults.get("optimizer") != "muon":  # A usual balancing waits for Muon to be chosen.
+            defaults = defaults | {"balanced_muon": False}
         return replace(SIMPLEST, **defaults)

@@ -358,6 +358,8 @@ def kept_settings(fields: dict[str, Any], arguments: Arguments) -> KeptSettings 
 def with_kept_settings(fields: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
     """Return the `baseline` section: these recipe fields, and what is kept of the arguments."""
     kept = kept_settings(fields, arguments)
+    if fields.get("balanced_muon"):  # As Megatron's default, it yields to baseline.optimizer=adamw.
+        fields = fields | {"balanced_muon": None}
     return fields if kept is None else fields | {"kept": asdict(kept)}
 
 

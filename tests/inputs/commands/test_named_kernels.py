@@ -5,18 +5,13 @@ import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from autotune.inputs.commands.stacks import edited
 from autotune.inputs.commands.torchtitan.model import parts_of
 from autotune.inputs.commands.torchtitan.probe import TYPE
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import RECIPE_FIELDS
-from autotune.storage.identity import identity_of
-from autotune.storage.later_fields import with_stored_defaults
 from support.exports import targets_environment
 from support.launches import LLAMA_FLAGS, TORCHRUN, Tuning
 
@@ -93,26 +88,11 @@ def test_dist_muon_is_zero_1():
     assert tuning.edits(zero=0, balanced_muon=False) == {"--optimizer": ("dist_muon", "muon")}
 
 
-@pytest.mark.parametrize(
-    ("flags", "zero", "zero_axis"),
-    [(f"{FLASH3} {MUON}", {"zero": 1}, [1]), ("--optimizer dist_muon", {}, [0, 1])],
-)
-def test_a_sweep_from_before_these_fields_keeps_its_identity(flags, zero, zero_axis):
-    tuning = Tuning(f"{LLAMA} {flags}")
-    baseline = {**zero, "dp_overlap": False, "optimizer": "muon", "precision": "bf16"}
-    fields = [field for field in RECIPE_FIELDS if field != "balanced_muon"]
-    stored_identity = {"baseline": baseline, "recipe.attention_kernel": ["flash"]}
-    stored = SimpleNamespace(recipe_fields=fields, identity=stored_identity)
-
-    resumed = with_stored_defaults(tuning.request, stored)
-
-    identity = identity_of(resumed)
-    assert (identity["baseline"], identity["recipe.zero"]) == (baseline, zero_axis)
-    assert identity["recipe.attention_kernel"] == ["flash"]
-    assert "recipe.balanced_muon" not in identity
-    recipe = replace(resumed.baseline, zero=1)
-    draft = edited(tuning.stack, Path(), resumed.problem, resumed.baseline, recipe)
-    assert not [edit for edit in draft.edits if re.search("attention|layout", edit.key)]
+@pytest.mark.parametrize("flags", ["", FLASH3, "--attention-backend flash"])
+def test_the_kernels_flags_and_variables_stay_unless_it_is_searched(flags):
+    tuning = Tuning(f"NVTE_FLASH_ATTN=1 NVTE_FUSED_ATTN=0 NVTE_FLASH_ATTN_V2=0 {LLAMA} {flags}")
+    keys = {edit.key for recipe in tuning.drawn(8) for edit in tuning.draft(recipe).edits}
+    assert keys and not [key for key in keys if re.search("attention|_ATTN", key)]
 
 
 def test_a_flex_flavor_in_a_toml_file_is_read(here):
@@ -141,6 +121,10 @@ def test_torchtitan_loads_the_edited_back_end(here, monkeypatch, release, config
     command = f"torchrun --nproc-per-node 8 -m torchtitan.train --module {config}"
     tuning = Tuning(command, "recipe.attention_kernel=auto")
     assert tuning.baseline.attention_kernel == "flash"
+    repeat = "flex" if kernel == "flash3" else "flash3"
+    assert repeat not in tuning.problem.framework.choices["attention_kernel"]
+    with pytest.raises(BadInput, match="attention already, so write flash"):
+        Tuning(command, f"recipe.attention_kernel={repeat},{kernel}")
     assert list(tuning.draft().command.words) == shlex.split(command)
     with pytest.raises(BadInput, match="the device decides"):
         tuning.draft(replace(tuning.baseline, attention_kernel="flash4"))

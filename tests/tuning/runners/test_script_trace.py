@@ -276,13 +276,17 @@ def test_torchtitan_is_traced_without_its_assets_and_names_what_is_not(monkeypat
     allow_traces(monkeypatch)
     with tracing_process("torchtitan", CLUSTER) as process:
 
-        def trace(flags, rank=0):
-            arguments = f"--module llama3 --config llama3_debugmodel {flags}".split()
+        def trace(flags, rank=0, config="llama3_debugmodel"):
+            arguments = f"--module llama3 --config {config} {flags}".split()
             environment = rank_variables(rank, CLUSTER)
             launch = RankLaunch(arguments=arguments, environment=environment, vocab=2048)
             return process.trace(launch, 600, tmp_path / "log.txt")
 
-        assert "flash attention in place of FlexAttention" in trace("").stand_ins[0]
+        flex = trace("")
+        assert "flash attention in place of FlexAttention" in flex.stand_ins[0]
+        varlen = trace("", config="llama3_debugmodel_varlen_attn")
+        assert "in place of VarlenAttention" in varlen.stand_ins[0]
+        assert varlen.in_step["activations"] == flex.in_step["activations"]
         assert trace("--compile.enable").reason.startswith("--compile.enable")
         first, last = trace(TITAN_PIPELINE), trace(TITAN_PIPELINE, rank=512)
     if version("torch").startswith("2.13"):  # Its schedules lack what torchtitan 0.3 calls.

@@ -1,16 +1,19 @@
 """Read the attention back end of a torchtitan config, and swap it for the other."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks.torchtitan.attention import BACKEND_BY_KERNEL, FLEX, VARLEN, needs_flex
 from autotune.inputs.commands.draft import Draft
+from autotune.inputs.commands.stack import Reading
 from autotune.inputs.commands.torchtitan.model import Tree, model_section, parts_of
 from autotune.inputs.commands.torchtitan.probe import CHANGED, TYPE
 from autotune.inputs.commands.torchtitan.wrapper import Wrapper
 from autotune.schema.recipe import Recipe
 from autotune.schema.tuned import Edit
 
+FIELD = "attention_kernel"
 CLASSES_IN_0_3 = {FLEX: "FlexAttention", VARLEN: "VarlenAttention"}
 CLASSES_IN_0_4 = {FLEX: "FlexInnerAttention", VARLEN: "VarlenInnerAttention"}
 SWAP = """\
@@ -50,6 +53,20 @@ class Attention:
         """Return whether it is FlexAttention where `flash`, torchtitan's own pick, would not be."""
         is_own_pick = not self._is_release_0_4 or needs_flex(fields["cp"], fields["cuda_graphs"])
         return self.backend == FLEX and not is_own_pick
+
+    def without_repeats(self, reading: Reading) -> Reading:
+        """Return the reading without the named kernels that would only run its `flash` again."""
+        if reading.baseline.get(FIELD, "flash") != "flash" or not self.is_editable:
+            return reading
+        same = [name for name, backend in BACKEND_BY_KERNEL.items() if backend == self.backend]
+        others = [name for name in BACKEND_BY_KERNEL if name not in same]
+        choices = reading.framework.get("choices", {}) | {FIELD: ["flash", *others]}
+        reason = f"its config has {self.backend} attention already, so write flash for that"
+        return replace(
+            reading,
+            framework=reading.framework | {"choices": choices},
+            refusals={FIELD: dict.fromkeys(same, reason)},
+        )
 
     def edit(self, draft: Draft, recipe: Recipe) -> None:
         """Give the draft the back end of a kernel other than the config's, and list the edit."""

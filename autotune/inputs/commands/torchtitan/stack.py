@@ -82,7 +82,8 @@ class TorchtitanStack(Stack):
         reading = self.read_baseline()
         editable, notes = editable_fields(self._config_and_tree[0], self._attention)
         axes = search_axes(reading.baseline, editable)
-        return replace(reading, axes=axes, editable=editable, notes=(*reading.notes, *notes))
+        reading = replace(reading, axes=axes, editable=editable, notes=(*reading.notes, *notes))
+        return self._attention.without_repeats(reading) if self._attention else reading
 
     def read_baseline(self) -> Reading:
         """Return what the config says, with torchtitan's defaults for the rest."""
