@@ -119,14 +119,13 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
     assert {recipe.pp_schedule for recipe in recipes} == schedules
     formats = {*get_args(Precision), *SCHEMES} - {"fp8", "mxfp4-floor"}
     assert {recipe.format_name for recipe in recipes} >= formats
-    overlap, *kernels = (note for note in request.notes if "Left out" in note)
+    overlap, kernels = (note for note in request.notes if "Left out" in note)
     assert overlap == (
         "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: "
         "it needs sequence parallelism and a GPU. Legal values: false."
     )
-    assert [note.partition(".")[0] for note in kernels] == [
-        f"Left out: the case {kernel}-attention" for kernel in NAMED_KERNELS
-    ]
+    names = ", ".join(f"{kernel}-attention" for kernel in NAMED_KERNELS)
+    assert kernels == f"Left out, for an attention kernel that needs a GPU: {names}."
 
 
 @pytest.mark.heavy

@@ -17,6 +17,7 @@ from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.values import escaped, with_values
 from autotune.inputs.files import read_mapping
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Recipe
@@ -29,17 +30,21 @@ SHARED_KEYS = ("job.seq_len", "job.global_batch", "job.data", "job.dataset")
 def build_cases(
     config: Config, problem: Problem, axes: Axes, presets: Presets
 ) -> tuple[list[Case], list[str]]:
-    """Return the cases that are legal on this cluster, and a note on each of the others.
+    """Return the cases that are legal on this cluster, and notes on the others.
 
     Raises BadInput if a case cannot be read, or if none is legal.
     """
     cases = []
     notes = []
+    for_gpus = []
     for name, text in config["cases"].items():
         try:
             case_problem, fields = _read_case(str(name), text, config, problem, presets)
         except BadInput as error:
             raise BadInput(f"In cases.{name}: {error}") from error
+        if problem.cluster.platform == "cpu" and fields.get("attention_kernel") in NAMED_KERNELS:
+            for_gpus.append(str(name))
+            continue
         try:
             recipe = _legal_recipe(fields, case_problem, axes)
         except BadInput as error:
@@ -53,6 +58,8 @@ def build_cases(
             job=None if case_problem.job == problem.job else case_problem.job,
         )
         cases.append(case)
+    if for_gpus:
+        notes.append(f"Left out, for an attention kernel that needs a GPU: {', '.join(for_gpus)}.")
     if notes and not cases:
         raise BadInput(f"No case is legal. {notes[0]}")
     return cases, notes

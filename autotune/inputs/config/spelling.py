@@ -20,6 +20,8 @@ SYNONYMS = {
     "flash_attn": "flash-attn",
     "flash_attn-3": "flash-attn-3",
     "flash_attn-4": "flash-attn-4",
+    "flash_attn_3": "flash-attn-3",  # as `pip list` shows them
+    "flash_attn_4": "flash-attn-4",
 }
 BINARY_SUFFIXES = {"k": 2**10, "m": 2**20}
 DECIMAL_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
