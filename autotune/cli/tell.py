@@ -34,6 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.display.terminal.console import autotune_command
     from autotune.display.terminal.progress import ConsoleObserver
     from autotune.display.text.paths import shown_path
+    from autotune.inputs.config.stored_plugins import plugins_beside
+    from autotune.schema.plugin import config_dir_of
+    from autotune.schema.sweep_files import CONFIG
     from autotune.tuning.handout.tell import tell
 
     observer = ConsoleObserver(every_step=False)
@@ -54,5 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         text = f"Trial {told.trial.number} is recorded as {told.trial.outcome.status}"
         if told.waiting:
             text += f", and {trials_named(told.waiting)} still out"
-        print(f"{text}. Next: {autotune_command()} ask {shown_path(told.out)}")
+        ask = f"{autotune_command()} ask {shown_path(told.out)}"
+        if config_dir := config_dir_of(plugins_beside(told.out / CONFIG)):
+            ask += f" --config-dir {shown_path(config_dir)}"
+        print(f"{text}. Next: {ask}")
     return 0

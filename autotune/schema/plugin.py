@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.schema.errors import BadInput
 from autotune.schema.plugin_checks import checked_declarations, checked_needs, checked_type
-from autotune.schema.plugin_code import PluginCode, blaming, technique_in
+from autotune.schema.plugin_code import blaming, technique_in
 from autotune.schema.recipe import Choice
 from autotune.schema.technique import Cost, Technique
 
@@ -54,6 +56,7 @@ class PluginRecord:
 
     path: str
     sha256: str
+    release: str = ""
     models: tuple[Recorded, ...]
 
     def description_for(self, problem: "Problem") -> Description:
@@ -94,11 +97,7 @@ class Plugin:
                 f"A stored sweep does not run the plug-in {self.name}. "
                 f"Add recipe.technique={self.name}, and the --config-dir that has {self.name}.py."
             )
-        return technique_in(self._code)
-
-    @cached_property
-    def _code(self) -> PluginCode:
-        return PluginCode(self.name, self.path, self.source, self.package)
+        return technique_in(self)
 
     def describe(self, problem: "Problem") -> Description:
         """Return what the technique says of the problem. Raise BadInput if that is not valid."""
@@ -114,6 +113,11 @@ class Plugin:
         return {key: getattr(self, key) for key in ("name", "path", "package", "source")}
 
 
+def config_dir_of(plugins: Iterable[Plugin]) -> Path | None:
+    """Return the --config-dir in which these plug-ins were found, or None if all are installed."""
+    return next((Path(plugin.path).parent for plugin in plugins if not plugin.release), None)
+
+
 def digest_of_source(source: str) -> str:
     """Return the SHA-256 of a plug-in's text, which is the same in any encoding of its file."""
     return hashlib.sha256(source.encode()).hexdigest()
@@ -122,7 +126,7 @@ def digest_of_source(source: str) -> str:
 @lru_cache(maxsize=1024)
 def _described(plugin: Plugin, problem: "Problem") -> Description:
     technique = plugin.technique
-    with blaming(plugin._code):
+    with blaming(plugin):
         declared = checked_declarations(technique)
         refusal = checked_type("refusal() returns", technique.refusal(problem), str, type(None))
         # A technique need not be able to cost what it refuses.

@@ -11,72 +11,82 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from io import StringIO
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from autotune.schema.errors import BadInput
 from autotune.schema.technique import Technique
 
+if TYPE_CHECKING:
+    from autotune.schema.plugin import Plugin
 
-class PluginCode(NamedTuple):
-    """This is all that is needed to run a plug-in. `Plugin` describes the fields."""
-
-    name: str
-    path: str
-    source: str
-    package: str
+# Each plug-in that this process has run, by the name of its module.
+_PLUGINS: dict[str, "Plugin"] = {}
 
 
 class BrokenContract(Exception):
     """A plug-in declares or returns what `Technique` does not allow."""
 
 
-def technique_in(code: PluginCode) -> Technique:
-    """Return the technique that the code defines, or raise BadInput. The code runs only once."""
+def technique_in(plugin: "Plugin") -> Technique:
+    """Return the technique that the plug-in defines, or raise BadInput. Its code runs only once."""
     # Tracebacks and `inspect` then show this source, though the file be absent or since edited.
-    lines = StringIO(code.source).readlines()
-    linecache.cache[code.path] = (len(code.source), None, lines, code.path)
-    return _instance(code)
+    lines = StringIO(plugin.source).readlines()
+    linecache.cache[plugin.path] = (len(plugin.source), None, lines, plugin.path)
+    return _instance(plugin)
 
 
 @contextmanager
-def blaming(code: PluginCode) -> Iterator[None]:
+def blaming(plugin: "Plugin") -> Iterator[None]:
     """Turn any error of the plug-in into BadInput, and keep what it prints out of --json."""
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except BrokenContract as error:
-        raise BadInput(f"In the plug-in {code.name} ({code.path}): {error}") from error
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == code.path]
-        reason = f"{type(error).__name__}: {error}"
-        if isinstance(error, BadInput):
-            reason = str(error)
-        if isinstance(error, SyntaxError) and error.filename == code.path:
-            lines, reason = [error.lineno], f"{type(error).__name__}: {error.msg}"
-        where = f"{code.path}, line {lines[-1]}" if lines else code.path
-        message = f"In the plug-in {code.name} ({where}): {reason}"
-        if isinstance(error, ImportError):
-            message += ". A plug-in is one file, and can import only what is installed."
-        raise BadInput(message) from error
+        raise BadInput(plugin_fault(error) or _fault(plugin, error, None)) from error
+
+
+def plugin_fault(error: BaseException) -> str | None:
+    """Return the error with the plug-in's file and line, or None if it passed through none."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, SystemExit):  # A signal's handler may exit in the middle of any code.
+        frames = frames[-1:]
+    for frame, line in reversed(frames):
+        if plugin := _PLUGINS.get(frame.f_globals.get("__name__", "")):
+            return _fault(plugin, error, line)
+    return None
+
+
+def _fault(plugin: "Plugin", error: BaseException, line: int | None) -> str:
+    reason = f"{type(error).__name__}: {error}"
+    if isinstance(error, BadInput | BrokenContract):
+        reason = str(error)
+    elif isinstance(error, SystemExit):
+        reason = f"it calls sys.exit({error.code!r}), which a plug-in must not."
+    elif isinstance(error, ImportError):
+        reason += ". A plug-in is one file, and can import only what is installed."
+    elif isinstance(error, SyntaxError) and error.filename == plugin.path:
+        line, reason = error.lineno, f"{type(error).__name__}: {error.msg}"
+    where = f"{plugin.path}, line {line}" if line else plugin.path
+    return f"In the plug-in {plugin.name} ({where}): {reason}"
 
 
 @cache
-def _instance(code: PluginCode) -> Technique:
-    with blaming(code):
-        return _class_named(code.name, _module_of(code))()
+def _instance(plugin: "Plugin") -> Technique:
+    with blaming(plugin):
+        return _class_named(plugin.name, _module_of(plugin))()
 
 
-def _module_of(code: PluginCode) -> ModuleType:
+def _module_of(plugin: "Plugin") -> ModuleType:
     # A worker outlives a trial, so each version of each plug-in has a module of its own.
-    name = f"autotune_technique_{hashlib.sha256(repr(code).encode()).hexdigest()[:16]}"
-    spec = ModuleSpec(name, loader=None, origin=code.path)
-    module = module_from_spec(spec)
-    module.__file__ = code.path
-    if code.package:  # Python warns of a package that differs from the spec's.
-        module.__package__, module.__spec__ = code.package, None
+    identity = repr((plugin, plugin.source)).encode()
+    name = f"autotune_technique_{hashlib.sha256(identity).hexdigest()[:16]}"
+    module = module_from_spec(ModuleSpec(name, loader=None, origin=plugin.path))
+    module.__file__ = plugin.path
+    if plugin.package:  # Python warns of a package that differs from the spec's.
+        module.__package__, module.__spec__ = plugin.package, None
     sys.modules[name] = module  # dataclasses, pickle and torch.compile look it up by its name
-    exec(compile(code.source, code.path, "exec", dont_inherit=True), vars(module))
+    _PLUGINS[name] = plugin
+    exec(compile(plugin.source, plugin.path, "exec", dont_inherit=True), vars(module))
     return module
 
 

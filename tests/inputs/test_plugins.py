@@ -14,9 +14,10 @@ from autotune.frameworks.legality import check_recipe, completed
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.request import load_request
 from autotune.inputs.config.saved_config import to_config
+from autotune.inputs.config.stored_plugins import plugins_section, stored_plugins
 from autotune.inputs.tables.run_table import read_run_table
 from autotune.schema.errors import BadInput
-from autotune.schema.plugin import Plugin
+from autotune.schema.plugin import Plugin, config_dir_of
 from autotune.schema.problem import Problem
 from autotune.search.space import legal_space
 from support.commands import in_process
@@ -56,10 +57,10 @@ def test_only_the_named_plugin_runs_and_only_once(tmp_path):
     assert not has_run(other)
 
 
-@pytest.mark.parametrize("name", ["../mine", "/tmp/mine", "mine.py", "os.path"])
+@pytest.mark.parametrize("name", ["'../mine'", "/tmp/mine", "mine.py", "24sparse", "false"])
 def test_a_name_is_never_a_path(name):
-    with pytest.raises(BadInput, match="must be a name of letters"):
-        request_with(None, f"recipe.technique='{name}'")
+    with pytest.raises(BadInput, match=r"must be null, or a name .* starts with a letter"):
+        request_with(None, f"recipe.technique={name}")
 
 
 def test_files_that_get_passed_around_name_no_code(tmp_path):
@@ -104,7 +105,9 @@ def test_an_entry_point_is_listed_unrun_and_may_import_from_its_package(tmp_path
     assert "lab_package" not in sys.modules
     problem = request_with(None, "recipe.technique=thin").problem
     assert problem.technique("thin").cost.weight_share == 0.25
-    assert problem.plugin("thin").release == "lab 1.0"
+    stored = stored_plugins(plugins_section([problem])["plugins"], tmp_path / "config.yaml")
+    assert stored["thin"].release == "lab 1.0"
+    assert config_dir_of(stored.values()) is None
     with pytest.raises(BadInput, match=r"lab_package.lost, which has no \.py file"):
         request_with(None, "recipe.technique=lost")
     install(tmp_path / "more", "rival", "thin = rival")
@@ -113,12 +116,26 @@ def test_an_entry_point_is_listed_unrun_and_may_import_from_its_package(tmp_path
         request_with(None, "recipe.technique=thin")
 
 
+def test_an_entry_point_names_its_own_class_and_its_package_may_print(tmp_path, monkeypatch):
+    for name in ("right", "wrong"):
+        write_plugin(tmp_path / "loud_package", name)
+    (tmp_path / "loud_package" / "__init__.py").write_text("print('Welcome')")
+    install(tmp_path, "loud", "right = loud_package.right:Mine\nwrong = loud_package.wrong:Cost")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    done = in_process("config", *LLAMA, "recipe.technique=right", "--json")
+    assert json.loads(done.stdout)["recipe"]["technique"] == "right"
+    assert "Welcome" in done.stderr
+    with pytest.raises(BadInput, match=r"Make the entry point loud_package\.wrong:Mine"):
+        request_with(None, "recipe.technique=wrong")
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ("def cost(self", f"line {BODY_LINE}): SyntaxError"),
         ("1 / 0", f"line {BODY_LINE}): ZeroDivisionError"),
-        ("raise SystemExit(3)", f"line {BODY_LINE}): SystemExit"),
+        ("raise SystemExit(3)", f"line {BODY_LINE}): it calls sys.exit(3)"),
         ("import its_neighbour", "can import only what is installed"),
         ("def cost(self, problem):\n    return problem.nope", f"line {BODY_LINE + 1}): Attribute"),
         ("name = 'other'", "has name = 'other'. It needs name = 'mine'"),

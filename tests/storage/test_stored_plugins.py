@@ -50,14 +50,21 @@ def test_a_stored_sweep_opens_whole_and_runs_nothing(old, here):
     assert "halved" in autotune.report(old).out.read_text()
 
     plan = in_process("plan", old / "config.yaml", "--config-dir", namesake.parent)
-    assert "halved is not run" in " ".join((plan.stdout + plan.stderr).split())
+    assert "halved, whose code is not run" in " ".join((plan.stdout + plan.stderr).split())
     assert len(autotune.predict(old / "runs.csv").rows) == 2
     exported = autotune.export(old, config_dir=namesake.parent)
     assert "--technique halved" in exported.files["launch.sh"]
+    assert "stored sweep's copy of the plug-in halved" in " ".join(exported.warnings)
     assert exported.files["run.json"].count("x @ w.T * 0.5") == 1
     with pytest.raises(BadInput, match=r"No exact export to megatron.*technique"):
         autotune.export(old, to="megatron")
     assert not has_run(namesake)
+
+
+def test_a_plugin_that_is_gone_may_still_be_named_in_its_sweep(old):
+    done = in_process("explain", old, "recipe.technique=halved", "recipe.micro_batch=2")
+    assert "mb2 bf16 halved" in done.stdout
+    assert "halved, whose code is not run" in " ".join(done.stderr.split())
 
 
 def test_what_needs_the_code_says_so(old):
@@ -125,6 +132,7 @@ def test_an_edited_plugin_shares_no_trial_with_its_earlier_self(here, fake_ray):
 def test_a_trial_that_is_handed_out_runs_and_is_told_without_the_file(here, quick_mlflow):
     path = write_plugin(here / "conf", "mine", SCALED.format(2))
     words = [*SMALL, *ONE_RECIPE, "cluster.devices=1", "recipe.technique=mine", "out=s"]
+    words += ["recipe.micro_batch=4,8", "search.sampler=grid"]  # so that the sweep goes on
     asked = autotune.ask(*words, "search.repeats=0", config_dir="conf")
     source = path.read_text()
     path.unlink()
@@ -134,7 +142,8 @@ def test_a_trial_that_is_handed_out_runs_and_is_told_without_the_file(here, quic
         subprocess.run(words, stdout=log, stderr=log, env=os.environ | LOOPBACK, check=True)
     Path(f"{path}.ran").unlink()  # The trainer has run it.
 
-    autotune.tell("s", asked.number, "log")
+    told = in_process("tell", "s", asked.number, "log")
+    assert told.stdout.endswith("ask s --config-dir conf\n")
     assert not has_run(path)
     assert stored_result(Path("s")).best.recipe.technique == "mine"
     assert json.loads(Path("s/best.json").read_text())["plugin"]["source"] == source

@@ -9,6 +9,13 @@ RUN_FILE = "run.json"
 
 def export(run: Run) -> Launch:
     """Return the launch, whose one file is the run itself."""
+    warnings = []
+    name = run.recipe.technique
+    if name is not None and run.problem.plugin(name).record:
+        warnings.append(
+            f"It runs the stored sweep's copy of the plug-in {name}. If the sweep is not yours, "
+            f"first read that code, under the key plugin in {RUN_FILE}."
+        )
     return Launch(
         command=[
             *torchrun(run.problem.cluster),
@@ -18,4 +25,5 @@ def export(run: Run) -> Launch:
         files={RUN_FILE: as_json(run.to_json())},
         config=RUN_FILE,
         environment=allocator_default(run.problem.cluster.platform, {}),
+        warnings=warnings,
     )

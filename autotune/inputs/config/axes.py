@@ -63,12 +63,9 @@ def recipe_value(field: str, given: Any) -> Choice:
     """Return one value of a recipe field in its standard form, or raise BadInput."""
     if field in STAGE_FIELDS and given is not None:
         return normal_stages(field, str(given))
+    if field == "technique" and given is not None:
+        _check_technique_name(given)
     value: Choice = convert_fields(Recipe, "recipe", {field: given})[field]
-    if field == "technique" and value is not None and not PLUGIN_NAME.fullmatch(str(value)):
-        raise BadInput(
-            f"recipe.technique={value} must be a name of letters, digits, _ and -, and not a path. "
-            "For the file DIR/NAME.py, use --config-dir DIR recipe.technique=NAME."
-        )
     if field == "offload":
         return normal_offload(str(value))
     if field == "recompute_modules" and value is not None:
@@ -76,6 +73,15 @@ def recipe_value(field: str, given: Any) -> Choice:
     only_this_field: dict[str, Any] = {field: value}
     Recipe(**only_this_field)  # raises for a size that is out of range
     return value
+
+
+def _check_technique_name(given: Any) -> None:
+    if not (isinstance(given, str) and PLUGIN_NAME.fullmatch(given)):
+        raise BadInput(
+            f"recipe.technique={given} must be null, or a name of up to 64 letters, digits, _ and "
+            "- that starts with a letter. "
+            "For the file DIR/NAME.py, use --config-dir DIR recipe.technique=NAME."
+        )
 
 
 def as_list(given: Any) -> list[Any]:

@@ -1,7 +1,8 @@
-"""Find plug-ins in --config-dir and among the entry points. No plug-in is run here."""
+"""Find plug-ins in --config-dir and among the entry points. To list them runs none."""
 
 import ast
-from contextlib import suppress
+import sys
+from contextlib import redirect_stdout, suppress
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import decode_source, find_spec
 from pathlib import Path
@@ -46,29 +47,36 @@ def missing_plugin(name: str, config_dir: Path | None) -> BadInput:
         f"recipe.technique={name} is not a plug-in: {where}, "
         f"and no installed package has it in the entry points {ENTRY_POINT_GROUP}."
     )
-    if name.lower() in ("none", "off", "false"):
+    if name.lower() in ("none", "off"):
         return BadInput(f"{message} For no technique, use null.")
     names = available_plugins(config_dir)
     return BadInput(f"{message} {suggest(name, names)}" if names else message)
 
 
 def _installed(entry: EntryPoint) -> Plugin:
-    subject = f"The plug-in {entry.name} of {_release_of(entry)} is the module {entry.value}"
+    subject = f"The plug-in {entry.name} of {_release_of(entry)} is {entry.value}"
     advice = "Install that package again."
     try:
-        spec = find_spec(entry.module)  # This imports the packages above it, as the user asked.
+        with redirect_stdout(sys.stderr):  # What they print must stay out of --json.
+            spec = find_spec(entry.module)  # This imports the packages above it, as the user asked.
     except (Exception, SystemExit) as error:
         reason = f"{type(error).__name__}: {error}"
         raise BadInput(f"{subject}, which cannot be imported ({reason}). {advice}") from error
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise BadInput(f"{subject}, which has no .py file. {advice}")
-    return Plugin(
+    plugin = Plugin(
         name=entry.name,
         path=str(spec.origin),
         source=_source_of(Path(str(spec.origin))),
         package=spec.parent or "",
         release=_release_of(entry),
     )
+    if entry.attr and entry.attr != (found := type(plugin.technique).__name__):
+        raise BadInput(
+            f"{subject}, but the class with name = {entry.name!r} is {found}. "
+            f"Make the entry point {entry.module}:{found}, or {entry.module} alone."
+        )
+    return plugin
 
 
 def _release_of(entry: EntryPoint) -> str:

@@ -34,7 +34,12 @@ def with_plugins(
     for plugin in plugins:
         technique = problem.technique(plugin.name)
         _check_needed_values(plugin, technique)
-        notes += _notes_on(plugin, technique, problem)
+        notes += _notes_on_matrices(technique, problem)
+    if unrun := [plugin.name for plugin in plugins if plugin.record]:
+        notes.append(
+            f"The stored sweep's record stands for {', '.join(unrun)}, whose code is not run. "
+            f"recipe.technique={unrun[0]} runs it, if --config-dir or a package has it."
+        )
     return problem, notes
 
 
@@ -76,11 +81,14 @@ def _plugin(name: str, is_typed: bool, composed: Composed) -> Plugin:
         if composed.is_stored:
             raise BadInput(
                 f"The sweep has no record of its plug-in {name}, and opening it runs none. "
-                f"Add recipe.technique={name} to run it."
+                "Take its config.yaml and best.yaml from a copy of the sweep. Or, for `plan`, "
+                f"`explain` or `export`, add recipe.technique={name}, which runs it."
             )
     found = find_plugin(name, composed.config_dir)
     if found:
         return found
+    if stored and not composed.trains:
+        return stored
     if stored:
         raise BadInput(
             f"This needs the sweep's plug-in {name}, which was {stored.path}. Add the --config-dir "
@@ -113,13 +121,9 @@ def _check_needed_values(plugin: Plugin, technique: Description) -> None:
                 raise BadInput(f"{subject} {value!r}. Write it as {standard!r}.")
 
 
-def _notes_on(plugin: Plugin, technique: Description, problem: Problem) -> Iterator[str]:
-    if plugin.record:
-        yield (
-            f"The plug-in {plugin.name} is not run, so its cost is as it stated it for the stored "
-            f"sweep. recipe.technique={plugin.name} runs it."
-        )
-    paths = list(problem.model.stack.matrices)
+def _notes_on_matrices(technique: Description, problem: Problem) -> Iterator[str]:
+    model = problem.model
+    paths = list(model.stack.matrices)
     idle = [pattern for pattern in technique.matrices if not matching(paths, pattern)]
     if 0 < len(idle) < len(technique.matrices):
-        yield f"{problem.model.name} has no matrix {as_typed(*idle)} for {plugin.name} to change."
+        yield f"{model.name} has no matrix {as_typed(*idle)} for {technique.name} to change."

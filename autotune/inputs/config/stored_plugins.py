@@ -34,16 +34,13 @@ def stored_plugins(section: Any, config: Path) -> dict[str, Plugin]:
         raise BadInput(damaged) from error
     if not all(record.models for record in records.values()):
         raise BadInput(damaged)
-    return {
-        name: _with_source(Plugin(name=name, path=record.path, source="", record=record), config)
-        for name, record in records.items()
-    }
+    return {name: _plugin_of(name, record, config) for name, record in records.items()}
 
 
-def plugins_beside(table: Path) -> tuple[Plugin, ...]:
-    """Return the recorded plug-ins of the sweep whose run table this is, if it is a sweep's."""
-    config = table.parent / CONFIG
-    if exists(table.parent / MANIFEST):
+def plugins_beside(file: Path) -> tuple[Plugin, ...]:
+    """Return the recorded plug-ins of the sweep whose file this is, if it is a sweep's."""
+    config = file.parent / CONFIG
+    if exists(file.parent / MANIFEST):
         with suppress(BadInput):  # A row that needs one will say so.
             if section := read_mapping(config).get(PLUGINS):
                 return tuple(stored_plugins(section, config).values())
@@ -62,11 +59,12 @@ def _record_of(plugin: Plugin, problems: Sequence[Problem]) -> PluginRecord:
     ]
     is_alike = all(recorded.description == first for recorded in models)
     kept = tuple(models[:1] if is_alike else models)
-    return PluginRecord(path=plugin.path, sha256=plugin.sha256, models=kept)
+    return PluginRecord(path=plugin.path, sha256=plugin.sha256, release=plugin.release, models=kept)
 
 
-def _with_source(plugin: Plugin, config: Path) -> Plugin:
+def _plugin_of(name: str, record: PluginRecord, config: Path) -> Plugin:
     """Return the plug-in with its text from one of the sweep's run files, to be passed on unrun."""
+    plugin = Plugin(name=name, path=record.path, source="", release=record.release, record=record)
     for path in (config.with_name(BEST_RUN), *config.parent.glob(f"{TRIALS}/*/{RUN_FILE}")):
         with suppress(BadInput):
             match read_mapping(path):
