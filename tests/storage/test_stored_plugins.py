@@ -22,7 +22,6 @@ from autotune.schema.errors import BadInput
 from autotune.schema.run import Run
 from autotune.storage.mlflow.trial_values import trial_params
 from support.commands import GRID_SWEEP, SMALL, in_process
-from support.commands import autotune as installed
 from support.plugins import has_run, write_plugin
 
 STORED = Path(__file__).parent.parent / "stored" / "plugin"
@@ -150,13 +149,13 @@ def test_a_trial_that_is_handed_out_runs_and_is_told_without_the_file(here, quic
 
 
 @pytest.mark.heavy
-def test_each_plugin_trains_as_itself_on_a_reused_ray_worker(here):
+def test_each_plugin_trains_as_itself_on_a_reused_worker(here, fake_ray):
     # Each removes its own file once the driver has it, as on a node that never had one.
     for name, factor in (("same", 1), ("tripled", 3)):
         vanish = "\nimport pathlib; pathlib.Path(__file__).unlink(missing_ok=True)"
         write_plugin(here / "conf", name, SCALED.format(factor) + vanish)
     words = ["recipe.technique=null,same,tripled", "search.repeats=0", "search.prune=false"]
-    installed(*GRID_SWEEP, *ONE_RECIPE, *words, "out=s", "--config-dir", "conf")
+    in_process(*GRID_SWEEP, *ONE_RECIPE, *words, "out=s", "--config-dir", "conf")
     result = stored_result(Path("s"))
     losses = {
         trial.recipe.technique: [step.loss for step in trial.outcome.steps]
