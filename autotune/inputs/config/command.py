@@ -89,7 +89,9 @@ def narrow_axes(
                     f"baseline.{field}={as_typed(baseline_value)} would run the same command. "
                     f"Put {{{field}}} in trainer.command, or make them the same."
                 )
-            kept[field] = (baseline_value,)
+            # A balancing that is the framework's default yields to another optimizer or ZeRO stage.
+            yields = field == "balanced_muon" and problem.framework.usual.get(field)
+            kept[field] = () if yields and baseline_value and not values else (baseline_value,)
         elif is_searched:
             kept[field] = (problem.cluster.default_precision,) if field == "precision" else ()
     if not left_out:
