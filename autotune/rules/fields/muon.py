@@ -8,7 +8,12 @@ RULES = RuleTable()
 
 
 @RULES.add
-def _balanced_muon(problem: Problem, tp: int, pp: int, optimizer: str) -> Legal:
+def _balanced_muon(
+    problem: Problem, tp: int, pp: int, sharding_backend: str | None, optimizer: str
+) -> Legal:
     if optimizer != "muon":
         return Legal((False,), "it deals out Muon's matrices, so it needs recipe.optimizer=muon")
+    if sharding_backend == "deepspeed":
+        rule = "DeepSpeed deals out Muon's matrices by their order, and never by their cost"
+        return Legal((False,), rule)
     return Legal((False, True), has_no_effect=problem.cluster.devices == tp * pp)
