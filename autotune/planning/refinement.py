@@ -49,18 +49,19 @@ def refined(
         closed.append("fused_loss")
     unstated = [field for field in RECIPE_FIELDS if axes[field] == () and field not in closed]
     if "balanced_muon" in unstated:
-        ranking = _with_balanced_muon(ranking, min_fit_probability, for_trials=for_trials)
+        ranking = _with_other_balancing(ranking, min_fit_probability, for_trials=for_trials)
     return with_best_variants(ranking, unstated, min_fit_probability, for_trials=for_trials)
 
 
-def _with_balanced_muon(
+def _with_other_balancing(
     ranking: Ranking, min_fit_probability: float, *, for_trials: bool
 ) -> Ranking:
-    """Return the ranking with a balanced variant of each of Muon's recipes that it helps.
+    """Return the ranking with the other `balanced_muon` of each of Muon's recipes that it helps.
 
-    Unbalanced Muon can take most of a step, so a recipe need not look promising before.
+    Unbalanced Muon can take most of a step, and the padding of Megatron's balanced layout most of
+    the memory, so a recipe need not look promising before.
     """
-    rows = ranking.recipes.rows_with({"optimizer": "muon", "balanced_muon": False})
+    rows = ranking.recipes.rows_with({"optimizer": "muon"})
     if not len(rows):
         return ranking
     recipes = ranking.recipes.take(rows)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.frameworks.deepspeed.sizes import written_sizes
-from autotune.priors.columns import Column, Grid
+from autotune.priors.columns import Column, Grid, when
 from autotune.priors.layouts import Layouts
-from autotune.priors.stages import Stage
+from autotune.priors.stages import Parameters, Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
 from autotune.workload.blocks.experts import EXPERTS_PATH, Experts
 from autotune.workload.matrices import fused, weights_of
@@ -26,6 +26,9 @@ class BusiestRank(NamedTuple):
     elements: Column
     dense_elements: Column
     """The part of `elements` that is not in routed experts."""
+    dense_padding: Column = 0.0
+    """What the other owners of dense matrices lack, between them, of the busiest one's elements."""
+    expert_padding: Column = 0.0
 
 
 def busiest_rank(stage: Stage) -> BusiestRank:
@@ -44,6 +47,7 @@ def busiest_rank(stage: Stage) -> BusiestRank:
     columns = [
         *(layouts.recipes.have("balanced_muon", True), dense_owners, expert_owners),
         *(layouts.tp, layouts.ep, layouts.expert_tp),
+        np.where(_has_padded_buffers(layouts), layouts.recipes.number("vpp"), 1),
         *(holding.layers for holding in stage.holdings),
     ]
     return BusiestRank(*_for_each_mix(figures, columns))
@@ -62,6 +66,35 @@ def stepped_in_matrices(stage: Stage, evenly: Column) -> Column:
         return evenly
     owned = stage.trained.whole * stage.share_in_layers * busiest_rank(stage).elements
     return np.where(owner_has_state, owned, evenly)
+
+
+def _deals_from_flat_buffers(layouts: Layouts) -> Column:
+    """Return whether Muon runs in Megatron's layer-wise optimizer."""
+    has_flat_buffers = layouts.sharding_library == "flat_buffers"
+    return layouts.recipes.have("optimizer", "muon") & (layouts.zero == 1) & has_flat_buffers
+
+
+def has_compact_buffers(layouts: Layouts) -> Column:
+    """Return whether Muon's buffers have no shards, so that whole gradients are all-reduced."""
+    return _deals_from_flat_buffers(layouts) & layouts.recipes.have("balanced_muon", False)
+
+
+def _has_padded_buffers(layouts: Layouts) -> Column:
+    """Return whether each owner's matrices are one of the equal shards of a flat buffer.
+
+    Each chunk of the model has its own buffer.
+    """
+    return _deals_from_flat_buffers(layouts) & layouts.recipes.have("balanced_muon", True)
+
+
+def padding(stage: Stage) -> Parameters:
+    """Return the elements that pad the flat buffer of weights, and likewise that of gradients."""
+    is_padded = _has_padded_buffers(stage.layouts)
+    if not np.any(is_padded):
+        return Parameters(0.0, 0.0)
+    busiest = busiest_rank(stage)
+    elements = when(is_padded, stage.trained.whole * stage.share_in_layers)
+    return Parameters(elements * busiest.dense_padding, elements * busiest.expert_padding)
 
 
 def _owners(layouts: Layouts) -> tuple[Column, Column]:
@@ -89,9 +122,53 @@ def _busiest_of_one(
     tp: int,
     ep: int,
     expert_tp: int,
+    chunks: int,
     *layers: int,
 ) -> BusiestRank:
-    """Return the busiest rank of one recipe's stage, which has so many layers of each kind."""
+    """Return the busiest rank of one recipe's stage, which has so many layers of each kind.
+
+    Each of the stage's `chunks` is dealt out by itself, and gives the same rank the most.
+    """
+    held_flops = held_elements = flops = elements = in_experts = 0.0
+    dense_padding = expert_padding = 0.0
+    for chunk, repeats in _split_evenly(layers, chunks).items():
+        dense, experts = _matrices(
+            stack, chunk, ep, fuses_matrices, stacks_experts and not balanced
+        )
+        in_experts += repeats * _load(experts)[1] / expert_tp / expert_owners
+        groups = [(dense, dense_owners, tp), (experts, expert_owners, expert_tp)]
+        if tp == ep == 1:  # the same ranks hold both, and deal them out together
+            groups = [(dense + experts, dense_owners, 1)]
+        for counts, owners, split in groups:
+            most_flops, most_elements = _heaviest_load(tuple(counts.items()), owners, balanced)
+            flops += repeats * (most_flops if gathers_over_tp else most_flops / split)
+            elements += repeats * most_elements / split
+            all_flops, all_elements = _load(counts)
+            held_flops += repeats * all_flops / split
+            held_elements += repeats * all_elements / split
+            padded_by = repeats * (owners * most_elements - all_elements) / split
+            if counts is experts:
+                expert_padding += padded_by
+            else:
+                dense_padding += padded_by
+    if not held_elements:
+        return BusiestRank(0.0, 0.0, 0.0)
+    in_elements = (elements, max(0, elements - in_experts), dense_padding, expert_padding)
+    return BusiestRank(flops / held_flops, *(count / held_elements for count in in_elements))
+
+
+def _split_evenly(layers: Sequence[int], chunks: int) -> Counter[tuple[int, ...]]:
+    """Return how many of the chunks have each mix of layers."""
+    return Counter(
+        tuple(len(range(chunk, count, chunks)) for count in layers) for chunk in range(chunks)
+    )
+
+
+@lru_cache(maxsize=2**12)
+def _matrices(
+    stack: Stack, layers: tuple[int, ...], ep: int, fuses_matrices: bool, stacks_experts: bool
+) -> tuple[Counter[MatrixShape], Counter[MatrixShape]]:
+    """Return the dense matrices and a rank's experts' in so many layers of each kind."""
     dense, experts = Counter[MatrixShape](), Counter[MatrixShape]()
     for layer, count in zip(stack.layer_counts, layers, strict=True):
         if not layer.is_trained:
@@ -99,33 +176,21 @@ def _busiest_of_one(
         matrices = dict(layer.matrices)
         if routed := matrices.pop(EXPERTS_PATH, None):
             held = max(1, routed.copies // ep)
-            stacked = 1
-            if stacks_experts and not balanced:
-                stacked = max(1, _expert_count(layer) // ep)
-            experts[MatrixShape.of(routed.inputs, routed.outputs, stacked)] += (
-                count * held // stacked
-            )
+            stacked = max(1, _expert_count(layer) // ep) if stacks_experts else 1
+            shape = MatrixShape.of(routed.inputs, routed.outputs, stacked)
+            experts[shape] += count * held // stacked
         for matrix in fused(matrices) if fuses_matrices else matrices.values():
             dense[MatrixShape.of(matrix.inputs, matrix.outputs)] += count * matrix.copies
+    return dense, experts
 
-    groups = [(dense, dense_owners, tp), (experts, expert_owners, expert_tp)]
-    if tp == ep == 1:  # the same ranks hold both, and deal them out together
-        groups = [(dense + experts, dense_owners, 1)]
-    held_flops = held_elements = flops = elements = 0.0
-    for counts, owners, split in groups:
-        loads = [_load(group.counts) for group in deal(counts, owners, balanced=balanced)]
-        most_flops, most_elements = map(max, zip(*loads, strict=True))
-        flops += most_flops if gathers_over_tp else most_flops / split
-        elements += most_elements / split
-        all_flops, all_elements = _load(counts)
-        held_flops += all_flops / split
-        held_elements += all_elements / split
-    if not held_elements:
-        return BusiestRank(0.0, 0.0, 0.0)
-    in_experts = _load(experts)[1] / expert_tp / expert_owners
-    return BusiestRank(
-        flops / held_flops, elements / held_elements, max(0, elements - in_experts) / held_elements
-    )
+
+@lru_cache(maxsize=2**14)
+def _heaviest_load(
+    counts: tuple[tuple[MatrixShape, int], ...], owners: int, balanced: bool
+) -> tuple[int, int]:
+    """Return the most FLOPs and the most elements that any owner gets of these matrices."""
+    loads = [_load(group.counts) for group in deal(dict(counts), owners, balanced=balanced)]
+    return max(flops for flops, _ in loads), max(elements for _, elements in loads)
 
 
 def _expert_count(layer: Layer) -> int:

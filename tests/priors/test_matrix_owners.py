@@ -2,19 +2,26 @@
 
 import random
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
 
+from autotune.frameworks.legality import completed
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import explain
 from autotune.planning.ranker import Ranker
 from autotune.priors.columns import Recipes
+from autotune.priors.layouts import Layouts
+from autotune.priors.matrix_owners import padding, stepped_in_matrices
+from autotune.priors.memory.state import State
+from autotune.priors.pipeline import stage_at
 from autotune.priors.predict import estimate_recipes
 from autotune.schema.errors import BadInput
 from autotune.workload.matrix_owners import MatrixShape, deal
 
 LLAMA = "model=llama3-8b cluster=h100"
+MEGATRON = "model=qwen3-32b cluster=h100 cluster.devices=256 framework=megatron"
 # A layer's matrices have these FLOPs, in units of 5 x 1024^3.
 MLP_FLOPS, LAYER_FLOPS = 1024, 3 * 1024 + 2 * 384 + 2 * 18
 
@@ -65,6 +72,52 @@ def test_more_ranks_than_matrices_still_wait_for_one_whole_matrix(balanced):
     assert dealt_s(1024) == pytest.approx(dealt_s(256), rel=0.01)
     on_one_rank_s = optimizer_s(LLAMA, zero=0)
     assert dealt_s(256) == pytest.approx(on_one_rank_s * MLP_FLOPS / (32 * LAYER_FLOPS), rel=0.05)
+
+
+def test_the_owner_of_the_largest_matrix_decides_memory_once_ranks_outnumber_matrices():
+    momentum_bytes, adamw_bytes = 4 * 4096 * 14336, 8 * 4096 * 128256  # of the embedding
+    for devices in (256, 1024):
+        [stage] = account(f"{LLAMA} cluster.devices={devices}", zero=1, balanced_muon=True).stages
+        assert stage.memory_bytes["optimizer"] == pytest.approx(
+            momentum_bytes + adamw_bytes, rel=1e-4
+        )
+
+
+@cache
+def megatron_problem():
+    return load_request(MEGATRON.split()).problem
+
+
+def megatron_stage(**fields):
+    recipe = completed(megatron_problem(), {"precision": "bf16", "micro_batch": 1, **fields})
+    return stage_at(Layouts(megatron_problem(), Recipes.of([recipe])), 0)
+
+
+# The counts are from Megatron-Core 0.21's `_compute_per_buffer_param_layout`, without buckets.
+@pytest.mark.parametrize(
+    ("layout", "padded_by", "most_owned"),
+    [
+        ({"tp": 8}, 0, 121_896_960),
+        ({"tp": 2, "pp": 4}, 293_601_280, 131_072_000),
+        ({"tp": 1}, 35_903_242_240, 262_144_000),
+        ({"tp": 4, "pp": 2, "vpp": 8, "pp_schedule": "interleaved"}, 12_876_513_280, 524_288_000),
+    ],
+    ids=str,
+)
+def test_megatron_pads_each_chunks_shards_to_the_largest(layout, padded_by, most_owned):
+    stage = megatron_stage(optimizer="muon", **layout)
+    assert padding(stage).whole == pytest.approx(padded_by, rel=1e-3)
+    assert stepped_in_matrices(stage, 0) == pytest.approx(most_owned, rel=1e-3)
+    # A weight has two bytes, and its gradient four.
+    assert State(stage).buffers == pytest.approx(6 * padded_by, rel=1e-3)
+
+
+def test_a_plan_leaves_megatrons_default_layout_where_its_padding_does_not_fit():
+    words = f"{MEGATRON} recipe.optimizer=muon recipe.tp=4 recipe.pp=2 recipe.vpp=8 recipe.cp=1"
+    request = load_request(words.split())
+    ranking = Ranker.for_plan(request).rank(request.problem, request.axes, 0.5)
+    fitting = ranking.recipes.take(np.flatnonzero(ranking.estimates.fit_probability > 0.5))
+    assert fitting.values_of("balanced_muon") == {False}
 
 
 def test_balancing_shares_out_the_work_of_sharded_weights_and_pays_for_its_traffic():
@@ -126,6 +179,11 @@ def test_a_plan_tries_it_unasked_with_muon_alone():
     assert ranking.recipes[int(np.argmin(ranking.estimates.step_time_s))].balanced_muon
     for words in ("recipe.optimizer=muon recipe.balanced_muon=false", "recipe.optimizer=adamw"):
         assert ranked(words).recipes.values_of("balanced_muon") == {False}
+
+
+def test_it_is_refused_where_deepspeed_shards_another_frameworks_model():
+    with pytest.raises(BadInput, match=r"balanced_muon=true is illegal: DeepSpeed deals"):
+        account(LLAMA, zero=3, sharding_backend="deepspeed", balanced_muon=True)
 
 
 def test_it_is_refused_with_another_optimizer_and_in_backward():

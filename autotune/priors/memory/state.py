@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, when
 from autotune.priors.matrix_optimizers import mean_matrix
-from autotune.priors.matrix_owners import stepped_in_matrices
+from autotune.priors.matrix_owners import padding, stepped_in_matrices
 from autotune.priors.optimizer_state import host_share, moment_bytes, saved_master_bytes
 from autotune.priors.stages import Parameters, Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
@@ -146,8 +146,10 @@ class State:
 
     @cached_property
     def buffers(self) -> Column:
-        """What the sharding library allocates once, such as DDP's buckets."""
-        return self._sharding.lasting_buffer_bytes(self._stage, self.gradients)
+        """What the sharding library allocates once, such as DDP's buckets or Muon's padding."""
+        layouts = self._layouts
+        padding_bytes = padding(self._stage).whole * (layouts.compute_bytes + layouts.grad_bytes)
+        return self._sharding.lasting_buffer_bytes(self._stage, self.gradients) + padding_bytes
 
     @cached_property
     def optimizer(self) -> Column:
