@@ -73,18 +73,23 @@ def legal_recipe(problem, fields):
     return recipe
 
 
-def drawn_recipe(problem, generator, at_default=("compile",)):
-    """Return a legal recipe that is drawn field by field, except for the fields `at_default`.
+def drawn_recipe(problem, generator, at_default=("compile",), **fixed):
+    """Return a legal recipe that is drawn field by field, except for those `at_default` or `fixed`.
 
     Compiling takes half a minute, so it is left to the pairwise cases.
     """
+    # The first two change what is learned, and the third has its own draws.
+    fixed = {"technique": None, "collective_dtype": None, "balanced_muon": False} | fixed
     while True:
         values = {}
         for field in RECIPE_FIELDS:
             legal = legal_values(problem, field, values, for_trials=True).values
+            if field in fixed:
+                legal = [value for value in legal if value == fixed[field]]
             if not legal:
                 break
-            values[field] = legal[0] if field in at_default else generator.choice(legal)
+            is_drawn = field not in at_default and field not in fixed
+            values[field] = generator.choice(legal) if is_drawn else legal[0]
         else:
             return Recipe(**values)
 

@@ -73,7 +73,8 @@ def test_warm_ranks_leak_no_files_or_threads(ranks):
     def train_each_layout():
         for recipe in ({"tp": 2, "sequence_parallel": True}, {"zero": 3}, {"zero": 1}):
             assert ranks.train(make_run(steps=3, micro_batch=4, **recipe)).status == "ok"
-        for recipe in ({"pp": 2}, {"cp": 2, "ep": 2, "zero": 3}):
+        balanced_muon = {"zero": 3, "optimizer": "muon", "balanced_muon": True}
+        for recipe in ({"pp": 2}, {"cp": 2, "ep": 2, "zero": 3}, balanced_muon):
             run = make_run(make_problem(GPT_OSS), steps=3, micro_batch=4, **recipe)
             assert ranks.train(run).status == "ok"
         return ranks.call(open_files_and_threads)
