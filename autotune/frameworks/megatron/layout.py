@@ -10,8 +10,7 @@ from autotune.frameworks.megatron.keys import (
     VIRTUAL_STAGES,
     Flags,
 )
-from autotune.frameworks.megatron.limits import needs_whole_sequences
-from autotune.frameworks.megatron.limits import names_muon_layout
+from autotune.frameworks.megatron.limits import names_muon_layout, needs_whole_sequences
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
