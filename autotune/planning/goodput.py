@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, replace
 
 from autotune.priors.account import account_of
+from autotune.priors.columns import Recipes
+from autotune.priors.predict import estimate_recipes
 from autotune.schema.cluster import Cluster
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, SIMPLEST, Recipe
@@ -24,7 +26,9 @@ times more often. The two are taken for the ends of an 80% interval."""
 ASSUMED_CHECKPOINT_GB_PER_S_PER_NODE = 0.7
 ASSUMED_MOST_CHECKPOINT_GB_PER_S = 273
 
-SAVED_STATE_FIELDS = ("precision", "master_weights", "optimizer", "optimizer_state_dtype")
+SAVED_STATE_FIELDS = (
+    *("precision", "master_weights", "optimizer", "optimizer_state_dtype", "technique"),
+)
 LARGEST_EXPONENT = 100  # A training that needs e^100 attempts never ends, and floats still hold it.
 
 
@@ -113,4 +117,7 @@ def checkpoint_bytes(problem: Problem, recipe: Recipe) -> float:
     memory_bytes = account_of(on_one_device, unsharded).fullest.memory_bytes
     if problem.job.adapter != "none":  # An adapter's own weights count with the optimizer.
         return memory_bytes["optimizer"]
-    return memory_bytes["weights"] + memory_bytes["optimizer"]
+    size_bytes = memory_bytes["weights"] + memory_bytes["optimizer"]
+    if recipe.technique:  # It may keep its layers on the host.
+        size_bytes += float(estimate_recipes(on_one_device, Recipes.of([unsharded])).host_bytes[0])
+    return size_bytes

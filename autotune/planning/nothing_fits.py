@@ -49,9 +49,13 @@ def _lines(request: Request, ranker: Ranker) -> Iterator[str]:
     host_rules_out_smaller = (
         overflows_host[np.argmin(estimates.memory_use)] and not overflows_host[row]
     )
-    yield _headline(
-        smallest, "that the host has room for" if host_rules_out_smaller else "asked for"
-    )
+    if smallest.recipe.technique and overflows_host[row] and estimates.memory_use[row] < 1:
+        peak = format_bytes(smallest.prediction.peak_bytes)
+        yield f"Nothing fits in the host. A device's peak could be as low as {peak}."
+    else:
+        yield _headline(
+            smallest, "that the host has room for" if host_rules_out_smaller else "asked for"
+        )
 
     fit_device_only = np.flatnonzero((estimates.memory_use < 1) & overflows_host)
     if len(fit_device_only):

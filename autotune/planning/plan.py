@@ -6,6 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from autotune.inputs.config.comparisons import ReferenceRequest, RefusedRequest, refused
+from autotune.inputs.config.largest import OpenRequest
+from autotune.inputs.config.unsized import UnsizedRequest
 from autotune.planning.cluster_plan import ClusterPlan, plan_clusters, without_emulating_clusters
 from autotune.planning.data_summary import DataSummary, summarise_data
 from autotune.planning.estimate import Estimate
@@ -13,7 +15,11 @@ from autotune.planning.fewest_devices import Fewest, with_fewest_devices
 from autotune.planning.job_choice import job_to_take
 from autotune.planning.largest import Largest, with_largest_sizes
 from autotune.planning.offers import RankedOffers, rank_offers
-from autotune.planning.set_apart import left_out_techniques, with_comparable_techniques
+from autotune.planning.set_apart import (
+    least_peaks,
+    left_out_techniques,
+    with_comparable_techniques,
+)
 from autotune.planning.what_if import WhatIf, what_ifs
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.request import Request
@@ -123,12 +129,18 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     """Return the plan for these requests. Raise NothingFits or BadInput if none has an answer."""
     references = [one.problem.cluster for one in requests if isinstance(one, ReferenceRequest)]
     asked = [request for request in requests if not isinstance(request, ReferenceRequest)]
+    techniques = asked[0].axes["technique"]
     try:
         sized, fewest = _with_fewest_of_each_mix(list(map(with_comparable_techniques, asked)))
         sized, largest = with_largest_sizes(sized)
         clusters, notes = plan_clusters(sized, with_front=with_front, references=references)
     except NothingFits as error:  # A technique that was left out may well fit.
-        raise NothingFits("\n".join([str(error), *left_out_techniques(asked[0])])) from error
+        lines = [str(error), *left_out_techniques(asked[0])]
+        if len(asked) == 1 and not isinstance(asked[0], OpenRequest | UnsizedRequest):
+            lines += least_peaks(asked[0], techniques)
+        raise NothingFits("\n".join(lines)) from error
+    if len(clusters) == 1 and not largest:
+        notes += least_peaks(clusters[0].request, techniques)
     if not largest:  # That question is about memory, which compares whatever the speed.
         clusters = without_emulating_clusters(clusters)
         fewest = [answer for answer in fewest if not answer.best.emulates_technique] or fewest

@@ -3,14 +3,20 @@
 A sweep keeps the others among its candidates, since each is to have a trial.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
+from autotune.inputs.config.largest import OpenRequest, Settings
+from autotune.planning.estimate import Estimate
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Ranking
 from autotune.schema.comparable import speed_groups, why_set_apart
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
+from autotune.schema.units import format_bytes
 
 
 def with_comparable_techniques(request: Request) -> Request:
@@ -20,7 +26,13 @@ def with_comparable_techniques(request: Request) -> Request:
         return request
     ranked, *_ = speed_groups(request.problem, request.axes["technique"] or ())
     axes = request.axes | {"technique": ranked}
+    if isinstance(request, OpenRequest):  # It is assembled anew, with its notes, for each size.
+        return replace(request, axes=axes, with_settings=partial(_narrowed, request.with_settings))
     return replace(request, axes=axes, notes=(*request.notes, *notes))
+
+
+def _narrowed(with_settings: Callable[[Settings], Request], settings: Settings) -> Request:
+    return with_comparable_techniques(with_settings(settings))
 
 
 def left_out_techniques(request: Request) -> list[str]:
@@ -32,6 +44,28 @@ def left_out_techniques(request: Request) -> list[str]:
         f"Plan it alone, with recipe.technique={name}."
         for [name] in others
     ]
+
+
+def least_peaks(request: Request, techniques: tuple[Choice, ...] | None) -> Iterator[str]:
+    """Yield a note on the memory of each of these techniques that a plan leaves out.
+
+    Memory compares whatever the speed, and may be all that the technique is for.
+    """
+    problem = request.problem
+    _, *others = speed_groups(problem, techniques or ())
+    for group in others:
+        axes = request.axes | {"technique": group}
+        try:
+            ranking = Ranker.for_plan(request).rank(problem, axes, request.search.likely_to_fit)
+        except BadInput as error:
+            yield f"Alone, {group[0]} has no legal recipe. {error}"
+            continue
+        least = Estimate.of(ranking, int(ranking.estimates.reserved_bytes.argmin()))
+        yield (
+            f"Alone, {group[0]} is predicted to peak as low as "
+            f"{format_bytes(least.prediction.peak_bytes)} on {problem.cluster.label}, "
+            f"with {least.name}: {least.fit}."
+        )
 
 
 def rank_each_speed_group(request: Request, problem: Problem, ranker: Ranker) -> Ranking:

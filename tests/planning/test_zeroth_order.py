@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+import autotune
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import explain
+from autotune.schema.errors import NothingFits
 from autotune.schema.units import GIB
 
 EXAMPLES = Path(__file__).parents[2] / "examples/techniques"
@@ -32,3 +34,8 @@ def test_opt_175b_fits_in_18_gb_with_three_layers_on_the_device(precision):
 def test_it_does_not_fit_beside_a_host_that_cannot_hold_the_layers():
     assert 96 * LAYER_BYTES > 256 * GIB
     assert explained("cluster.host_memory=256GiB").estimate.prediction.fit_probability < 0.05
+
+
+def test_a_plan_blames_the_host_when_only_that_is_too_small():
+    with pytest.raises(NothingFits, match=r"^Nothing fits in the host\. .* as low as 12\.98 GiB"):
+        autotune.plan(*OPT.split(), config_dir=EXAMPLES)
