@@ -13,7 +13,7 @@ from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
-from autotune.schema.comparable import emulates_technique, needs_more_steps
+from autotune.schema.comparable import emulates_technique, needs_more_steps, speed_remark
 from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
@@ -176,6 +176,11 @@ class Estimate:
     def emulated(self) -> bool:
         """Whether the built-in trainer would emulate the recipe's format or its technique."""
         return self.emulates_format or self.emulates_technique
+
+    @property
+    def speed_remark(self) -> str:
+        """The words that follow its speed or its time, if those compare with no other's."""
+        return speed_remark(self.problem, self.recipe.technique)
 
     def to_json(self) -> dict[str, Any]:
         """Return the public `entry` document, with the keys that only a prediction has."""

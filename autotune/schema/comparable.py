@@ -39,6 +39,13 @@ def why_set_apart(problem: Problem, technique: Choice) -> str | None:
     return ONLY_EMULATED if emulates_technique(problem, technique) else None
 
 
+def speed_remark(problem: Problem, technique: Choice) -> str:
+    """Return the same in a few words, to follow a speed or a time. It is "" for most recipes."""
+    if needs_more_steps(problem, technique):
+        return " (needs far more steps)"
+    return " (as emulated)" if emulates_technique(problem, technique) else ""
+
+
 def speed_groups(problem: Problem, techniques: Iterable[Choice]) -> list[tuple[Choice, ...]]:
     """Return the techniques in groups whose speeds compare. Only the first group can win.
 

@@ -10,6 +10,10 @@ from autotune.schema.model import Model
 from autotune.schema.run import Probe
 
 CAVEAT = "A short run can reject a format, but cannot certify a long training"
+TECHNIQUE_CAVEAT = (
+    "A short run asks whether a technique learns as fp32 does, from random weights and at the same "
+    "learning rate. It cannot certify a long training"
+)
 
 Curve = tuple[float, ...]
 """The loss at each step of a run."""
@@ -79,26 +83,33 @@ class GateResult:
     @property
     def faults(self) -> list[str]:
         """Return a clause for each check that the choice failed."""
+        return list(self.faults_by_check.values())
+
+    @property
+    def faults_by_check(self) -> dict[str, str]:
+        """Return those clauses by the short name of their check."""
         figures = self.figures
         if figures is None:
             detail = self.divergence or "Its gradients are not finite."
-            return [f"it diverged. {detail.removesuffix('.')}"]
-        faults = []
+            return {"divergence": f"it diverged. {detail.removesuffix('.')}"}
+        faults = {}
         if figures.loss_gap > figures.allowed_gap:
             first_loss, last_loss = self.losses[0], self.losses[-1]
             if last_loss > max(first_loss, self.reference_losses[0][-1]):
-                faults.append(f"it diverged, from a loss of {first_loss:.3f} to {last_loss:.3f}")
-            faults.append(
+                faults["divergence"] = (
+                    f"it diverged, from a loss of {first_loss:.3f} to {last_loss:.3f}"
+                )
+            faults["loss"] = (
                 f"its loss is {figures.loss_gap:.4f} above fp32's {figures.reference_loss:.4f}, "
                 f"and {figures.allowed_gap:.4f} is allowed"
             )
         if figures.angle_degrees and figures.angle_degrees > self.settings.max_angle_degrees:
-            faults.append(
+            faults["angle"] = (
                 f"its gradient is {figures.angle_degrees:.1f} degrees from fp32's, "
                 f"and gate.max_angle_degrees={self.settings.max_angle_degrees:g}"
             )
         if figures.snr_db is not None and figures.snr_db < self.settings.min_snr_db:
-            faults.append(
+            faults["SNR"] = (
                 f"its gradient's signal-to-noise is {figures.snr_db:.1f} dB, "
                 f"and gate.min_snr_db={self.settings.min_snr_db:g}"
             )
@@ -132,8 +143,8 @@ class GateResult:
             "loss_gap": figures.loss_gap,
         }
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the `gate` object of a trial in a sweep's JSON."""
+    def to_json(self, technique: str | None = None) -> dict[str, Any]:
+        """Return the `gate` object in a sweep's JSON, of a trial with this technique."""
         stand_in = None
         if self.stand_in:
             stand_in = {"name": self.stand_in.name, "parameters": self.stand_in.parameters}
@@ -145,8 +156,13 @@ class GateResult:
             "steps": self.settings.steps,
             "tokens_per_step": self.tokens_per_step,
             "stand_in": stand_in,
-            "caveat": f"{CAVEAT}.",
+            "caveat": f"{caveat_for(technique)}.",
         }
+
+
+def caveat_for(technique: str | None) -> str:
+    """Return what the gate cannot show of a choice with this value of `recipe.technique`."""
+    return TECHNIQUE_CAVEAT if technique else CAVEAT
 
 
 def _mean(values: list[float]) -> float | None:

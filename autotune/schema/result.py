@@ -326,7 +326,7 @@ class SweepResult(Tabular):
             "tokens_per_s_per_device_repeats": list(standing.repeats),
             "single_runs": [_single_run_json(run) for run in self.runs_of(trial)],
             "has_headroom": self.has_headroom(trial) if trial.outcome.figures else None,
-            "gate": trial.gate.to_json() if trial.gate else None,
+            "gate": trial.gate.to_json(trial.recipe.technique) if trial.gate else None,
             "predicted": {
                 "step_time_s": trial.prediction.step_time_s,
                 "tokens_per_s_per_device": trial.prediction.tokens_per_s_per_device,

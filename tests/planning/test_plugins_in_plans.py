@@ -1,12 +1,17 @@
 """A plan ranks a plug-in's technique with other recipes only if their speeds compare."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+import autotune
+from autotune.planning.goodput import checkpoint_bytes
 from support.commands import in_process
 from support.toy_techniques import write_toys
 
+EXAMPLES = Path(__file__).parents[2] / "examples" / "techniques"
 JOB = ["model=llama3.2-1b", "cluster.devices=1", "job.seq_len=1024", "job.global_batch=4"]
 
 
@@ -79,3 +84,48 @@ def test_no_lossy_choice_is_offered_that_the_technique_forbids(run):
 
     assert set(offered("exact").values()) == {"exact"}
     assert offered("narrow") == {}
+
+
+def test_the_memory_of_a_technique_that_is_left_out_is_still_given(run):
+    alone = json.loads(run("plan", "recipe.technique=dawdle recipe.micro_batch=1 --json").stdout)
+    most_gib = min(entry["peak_gib"] for entry in alone["ranked"])
+    notes = run("plan", "recipe.technique=null,dawdle").stderr
+    [least_gib] = re.findall(r"Alone, dawdle is predicted to peak as low as ([\d.]+) GiB", notes)
+    assert 0 < float(least_gib) <= round(most_gib, 2)
+
+
+@pytest.mark.heavy
+def test_where_only_zeroth_order_fits_the_error_says_so():
+    words = "model=llama3.2-1b cluster=rtx4090 cluster.devices=1 cluster.memory=6GiB"
+    words += " recipe.technique=null,zeroth_order recipe.micro_batch=1 recipe.offload=none"
+    error = in_process("plan", *words.split(), "--config-dir", str(EXAMPLES), status=3).stderr
+    assert re.search(r"Alone, zeroth_order is predicted to peak .* mb1 .*: fits\.", error)
+
+
+@pytest.mark.heavy
+def test_the_largest_size_is_not_that_of_a_technique_that_is_left_out(run):
+    def largest(techniques):
+        words = f"recipe.technique={techniques} recipe.micro_batch=max --json"
+        return run("plan", words)
+
+    beside = largest("null,dawdle")
+    assert json.loads(beside.stdout)["largest"] == json.loads(largest("null").stdout)["largest"]
+    assert beside.stderr.count("Left out") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "remark"), [("dawdle", "(needs far more steps)"), ("pretend", "(as emulated)")]
+)
+def test_a_time_that_does_not_compare_is_marked_where_it_stands(run, name, remark):
+    text = one_line(run("explain", f"recipe.technique={name} job.tokens=1e9").stdout)
+    assert f"rated power {remark}" in text
+    assert re.search(rf"MFU [\d.]+% {re.escape(remark)}", text)
+    assert ("The times are the emulation's" in text) == (name == "pretend")
+
+
+def test_a_checkpoint_of_zeroth_order_is_its_16_bit_weights():
+    plan = autotune.plan(*JOB, "cluster=h100", "recipe.technique=zeroth_order", config_dir=EXAMPLES)
+    best = plan.answers[0]
+    size_bytes = checkpoint_bytes(best.problem, best.recipe)
+    assert size_bytes == pytest.approx(2 * best.problem.model.parameters, rel=0.001)
+    assert plan.to_dataframe()["needs_more_steps"].all()

@@ -81,6 +81,16 @@ def test_only_what_compares_and_passes_the_gate_can_win(here, fake_ray, monkeypa
     assert "Not ranked, and so not drawn: 3 trials" in page
     assert re.search("pretend.* by the loss alone", page)
 
+    assert entries["rough"]["gate"]["caveat"].startswith("A short run asks whether a technique")
+    cell = Dom(result._repr_html_()).text
+    assert re.search(r"fp32 crude\s*1\.7917\s*\+0\.5000", cell)
+    assert "for loss: fp32 crude" in cell
+    assert "for loss: fp32 crude" in page
+    assert "reject a format" not in page + cell
+    frame = result.to_dataframe()
+    assert list(frame["recipe.technique"][frame["gate"] == "rejected"]) == ["crude"]
+    assert list(frame["recipe.technique"][frame["emulated"]]) == ["pretend"]
+
     words = [word for word in WORDS if not word.startswith(("trainer.", "gate.", "out="))]
     plan = autotune.plan(*words, *axes, "search.history=toys", config_dir=here)
     assert any("1 of an emulated technique" in note for note in plan.notes)
@@ -100,6 +110,24 @@ def test_alone_a_technique_that_needs_more_steps_has_its_own_winner(here, fake_r
     assert re.search(r"Speed-up: 2\.00x .*over mb4 .*dawdle", summary)
     assert "Caution:  dawdle needs far more steps" in summary
     assert summary.endswith("train toys trainer.steps=100 --config-dir .\n")
+
+
+@pytest.mark.heavy
+def test_a_baseline_whose_speed_does_not_compare_is_marked_as_it_runs(here, fake_ray):
+    words = "baseline.technique=dawdle", "recipe.technique=null", "recipe.micro_batch=8"
+    printed = in_process("sweep", *WORDS, *words, "search.repeats=0", *write_toys(here))
+    assert "trial 0: ok (needs far more steps), measured" in printed.stderr
+    assert "trial 1: ok, measured" in printed.stderr
+    assert "yours, needs more steps" in printed.stdout
+    assert "Speed-up: unknown: yours is not ranked with the winner" in printed.stdout
+
+
+@pytest.mark.heavy
+def test_a_sweep_of_a_rejected_technique_alone_says_why_nothing_wins(here, fake_ray):
+    words = "recipe.technique=crude", "recipe.micro_batch=8", "gate.train_rejected=true"
+    summary = in_process("sweep", *WORDS, *words, *write_toys(here)).stdout
+    assert "Rejected: for loss: fp32 crude" in summary
+    assert "Winner:   none, since the quality gate rejected each trial" in summary
 
 
 @pytest.mark.heavy

@@ -51,6 +51,12 @@ def setting_columns(problem: Problem, recipe: Recipe) -> Row:
     }
 
 
+def technique_columns(problem: Problem, entry: Row) -> Row:
+    """Return the marks of a speed that does not compare, if the problem has a plug-in."""
+    marks = ("emulated", "needs_more_steps") if problem.plugins else ()
+    return {name: entry[name] for name in marks}
+
+
 def estimate_row(estimate: Estimate) -> Row:
     """Return a predicted recipe's name, its figures and its settings."""
     entry = estimate.to_json()
@@ -66,4 +72,5 @@ def estimate_row(estimate: Estimate) -> Row:
         "memory_evidence": entry["memory_evidence"],
         "corrected_by_runs": entry["corrected_by_runs"],
         **setting_columns(estimate.problem, estimate.recipe),
+        **technique_columns(estimate.problem, entry),
     }

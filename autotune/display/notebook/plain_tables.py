@@ -11,6 +11,7 @@ from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.inputs.config.preset_listing import PresetListing
 from autotune.planning.predict_table import ADDED_COLUMNS, PredictedTable
 from autotune.planning.replay_results import Replays
+from autotune.schema.comparable import speed_remark
 from autotune.schema.tabular import Row, Tabular, html_of, rows_of, summary_of
 from autotune.schema.trained import Trained
 from autotune.schema.units import counted
@@ -93,7 +94,9 @@ def _trained_summary(trained: Trained) -> str:
     recipe, outcome = recipe_in_words(trained.run.problem, trained.run.recipe), trained.outcome
     if outcome.figures is None:
         return f"{recipe} ended as {outcome.status}"
-    return f"{recipe}: {outcome.figures} ({outcome.figures.time_evidence} on {outcome.device_name})"
+    evidence = f"{outcome.figures.time_evidence} on {outcome.device_name}"
+    remark = speed_remark(trained.run.problem, trained.run.recipe.technique)
+    return f"{recipe}{remark}: {outcome.figures} ({evidence})"
 
 
 @rows_of.register

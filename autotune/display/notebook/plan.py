@@ -58,6 +58,7 @@ def describe_estimate(estimate: Estimate) -> str:
         f"{problem.model.name} on {problem.cluster.label} with "
         f"{recipe_in_words(problem, estimate.recipe)}, predicted at "
         f"{rounded(estimate.prediction.tokens_per_s_per_device)} tokens/s/device"
+        f"{estimate.speed_remark}"
     )
 
 

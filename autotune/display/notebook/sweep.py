@@ -1,7 +1,19 @@
 """Show a sweep in a notebook, with a row of its DataFrame for each trial."""
 
-from autotune.display.notebook.columns import figures, setting_columns, speed_columns
+from autotune.display.notebook.columns import (
+    figures,
+    setting_columns,
+    speed_columns,
+    technique_columns,
+)
 from autotune.display.notebook.markup import sections_html
+from autotune.display.text.numerics import (
+    GATE_HEADERS,
+    gate_cells,
+    gate_lines,
+    gates_of,
+    rejected_lines,
+)
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.recipes import trial_name, trial_names
 from autotune.display.text.section import Section, TextTable
@@ -38,8 +50,11 @@ def _sweep_rows(result: SweepResult) -> list[Row]:
                 "message": entry["message"],
                 **{f"model.{name}": size for name, size in entry["model"].items()},
                 **setting_columns(result.problem_of(trial), trial.recipe),
+                **technique_columns(result.problem, entry),
             }
         )
+        if result.problem.plugins:
+            rows[-1]["gate"] = trial.gate.verdict if trial.gate else None
     return rows
 
 
@@ -76,4 +91,19 @@ def _sweep_html(result: SweepResult) -> str:
         lines += verdict_lines(result, result.verdict)
     lines += footnote_lines(result)
     opening = [problem_sentence(result.problem), stop_sentence(result), shared]
-    return sections_html([Section(title="Trials", opening=opening, table=table, lines=lines)])
+    trials_section = Section(title="Trials", opening=opening, table=table, lines=lines)
+    return sections_html([trials_section, *_gate_sections(result)])
+
+
+def _gate_sections(result: SweepResult) -> list[Section]:
+    """Return the quality gate's table, if the gate judged anything."""
+    gates = gates_of(result)
+    if not gates:
+        return []
+    table = TextTable(
+        headers=["quality gate", *GATE_HEADERS, "verdict"],
+        rows=[[label, *gate_cells(gate), gate.verdict] for label, gate in gates.items()],
+        text_columns=["quality gate", "verdict"],
+    )
+    lines = [*rejected_lines(result), *gate_lines(result)]
+    return [Section(title="Quality gate", table=table, lines=lines)]

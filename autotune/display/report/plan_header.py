@@ -35,7 +35,11 @@ def headed_page(plan: Plan) -> tuple[Page, Estimate]:
         title = "The least that is enough" if plan.what_ifs else f"Best of {len(plan.clusters)}"
     name = row_name(plan, plan.entry_of(best))
     low, high = map(rounded, best.uncertainty.interval(best.tokens_per_s))
-    total = Tile(rounded(best.tokens_per_s), "tokens/s in all", f"{PREDICTED_WITHIN} {low}-{high}")
+    total = Tile(
+        rounded(best.tokens_per_s),
+        f"tokens/s in all{best.speed_remark}",
+        f"{PREDICTED_WITHIN} {low}-{high}",
+    )
     _, *others = _tiles(best)
     return _page(title, name, best, [total, *others]), best
 
@@ -72,7 +76,7 @@ def _offers_page(plan: Plan, offers: RankedOffers) -> tuple[Page, Estimate]:
     cost = money(quote.cost, offers.prices.currency)
     speed, peak, *_ = _tiles(best)
     tiles = [
-        Tile(cost, f"the cost of {amount}", f"{PREDICTED_WITHIN} {costs}"),
+        Tile(cost, f"the cost of {amount}{best.speed_remark}", f"{PREDICTED_WITHIN} {costs}"),
         Tile(rounded(quote.hours), f"hours for {amount}", f"{PREDICTED_WITHIN} {hours}"),
         speed,
         peak,
@@ -102,7 +106,7 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     problem, prediction = best.problem, best.prediction
     low, high = map(rounded, best.speed_interval)
     speed = rounded(prediction.tokens_per_s_per_device)
-    yield Tile(speed, "tokens/s/device", f"{PREDICTED_WITHIN} {low}-{high}")
+    yield Tile(speed, f"tokens/s/device{best.speed_remark}", f"{PREDICTED_WITHIN} {low}-{high}")
     yield Tile(
         format_bytes(prediction.peak_bytes),
         f"peak, of {problem.cluster.memory_in_words}",
@@ -112,5 +116,5 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
     if duration := best.duration:
         median, interval = time_and_interval(duration)
-        tokens = f"for {problem.job.tokens:,.0f} tokens"
+        tokens = f"for {problem.job.tokens:,.0f} tokens{best.speed_remark}"
         yield Tile(median, tokens, f"{PREDICTED_WITHIN} {interval}")

@@ -15,6 +15,7 @@ from autotune.display.report.trial_tables import (
 from autotune.display.text.launch import NextCommand, launch_commands
 from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
+from autotune.display.text.numerics import rejected_lines
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.reasons import why_it_wins
 from autotune.display.text.recipes import trial_name
@@ -36,6 +37,7 @@ from autotune.display.text.verdict import (
 from autotune.frameworks.launch import LAUNCH, launch_script
 from autotune.frameworks.legality import why_not_exported
 from autotune.frameworks.targets import target_of
+from autotune.schema.comparable import speed_remark
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import CONFIDENCE, SweepResult, Verdict
 from autotune.schema.trial import Trial, figures_of
@@ -108,7 +110,8 @@ def _tiles(result: SweepResult, verdict: Verdict) -> Iterator[Tile]:
         detail += f", {count_repeats(result, best)}"
     if verdict.best.interval:
         detail += f", {interval_cell(result, best)} at {CONFIDENCE:.0%}"
-    yield Tile(f"{figures.tokens_per_s_per_device:,.0f}", "tokens/s/device", detail)
+    unit = f"tokens/s/device{speed_remark(result.problem, best.recipe.technique)}"
+    yield Tile(f"{figures.tokens_per_s_per_device:,.0f}", unit, detail)
     if result.speedup and baseline and baseline != best:
         yield _speedup_tile(result, baseline, result.speedup)
     capacity = result.problem.cluster.memory_in_words
@@ -140,6 +143,7 @@ def _summary_lines(result: SweepResult) -> Iterator[Line]:
         yield "Search", f"Not finished: {count_trials(result)} so far."
     else:
         yield "Search", stop_sentence(result)
+    yield from rejected_lines(result)
     yield from footnote_lines(result)
 
 

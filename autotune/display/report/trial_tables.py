@@ -177,7 +177,7 @@ def gate_section(result: SweepResult) -> list[Content]:
     if gates := gates_of(result):
         rows = [_gate_row(label, gate) for label, gate in gates.items()]
         table = Table(["choice", *GATE_HEADERS, "verdict"], rows)
-        return [table, Lines(gate_lines(gates))]
+        return [table, Lines(gate_lines(result))]
     lossy = [
         choice for trial in result.trials for choice in lossy_settings(trial.recipe, result.problem)
     ]

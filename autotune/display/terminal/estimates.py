@@ -35,7 +35,7 @@ def print_training(console: Console, estimate: Estimate) -> None:
     if tokens := estimate.problem.job.tokens:
         count = rounded(tokens) if tokens < 1e9 else f"{tokens:.3g}"
         text = f"{count} tokens take {text}"
-    print_line(console, "Training", text)
+    print_line(console, "Training", text + estimate.speed_remark)
     if estimate.duration:
         print_lines(console, duration_lines(estimate.duration))
 

@@ -127,7 +127,7 @@ def _print_memory_advice(console: Console, explanation: Explanation) -> None:
 def _print_time(console: Console, explanation: Explanation) -> None:
     estimate = explanation.estimate
     step_time_s = estimate.prediction.step_time_s
-    speed = f"{speed_cell(estimate)} tokens/s/device, MFU {estimate.mfu:.1%}"
+    speed = f"{speed_cell(estimate)} tokens/s/device, MFU {estimate.mfu:.1%}{estimate.speed_remark}"
     print_line(console, "Time", f"step {format_seconds(step_time_s)}, {speed}", "bold")
     _print_bars(console, explanation.account.time_s, step_time_s, format_seconds)
     precision = "fp32" if estimate.emulates_format else estimate.recipe.precision

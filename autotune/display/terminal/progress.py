@@ -8,6 +8,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from autotune.display.terminal.console import new_console
 from autotune.display.text.problem import describe_problem
+from autotune.schema.comparable import speed_remark
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
 from autotune.schema.prediction import Prediction
@@ -26,6 +27,7 @@ class ConsoleObserver(Observer):
         self._console = new_console(stderr=True)
         self._tasks: dict[int, TaskID] = {}
         self._names: dict[int, str] = {}
+        self._remarks: dict[int, str] = {}
         self.bars = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -48,13 +50,15 @@ class ConsoleObserver(Observer):
         self, number: int, label: str, run: Run, prediction: Prediction | None
     ) -> None:
         name = f"trial {number}"
+        remark = speed_remark(run.problem, run.recipe.technique)
         if prediction is None:
             name += " again"
         else:
-            speed = f"{prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
+            speed = f"{prediction.tokens_per_s_per_device:,.0f} tokens/s/device{remark}"
             peak = format_bytes(prediction.peak_bytes)
             self._console.print(f"{name}: {label}, predicted {speed} and peak {peak}", style="dim")
         self._names[number] = name
+        self._remarks[number] = remark
         self._tasks[number] = self.bars.add_task(name, total=run.steps, latest="starting")
 
     def job_changed(self, number: int | None, message: str) -> None:
@@ -74,9 +78,11 @@ class ConsoleObserver(Observer):
     def trial_finished(self, number: int, outcome: Outcome) -> None:
         self.bars.remove_task(self._tasks.pop(number))
         start = f"{self._names.pop(number)}: {outcome.status}"
+        remark = self._remarks.pop(number)
         if outcome.figures:
             reason = f". {outcome.message}" if outcome.status == "pruned" else ""
-            self._console.print(f"{start}, {outcome.figures.evidence} {outcome.figures}{reason}")
+            figures = f"{outcome.figures.evidence} {outcome.figures}"
+            self._console.print(f"{start}{remark}, {figures}{reason}")
         else:
             self._console.print(f"{start}, {_first_line(outcome.message)}", style="red")
 

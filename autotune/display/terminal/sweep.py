@@ -17,7 +17,13 @@ from autotune.display.terminal.recipe_table import RECIPE, print_recipe_table
 from autotune.display.text.launch import NextCommand, config_dir_flag, launch_commands
 from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
-from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.display.text.numerics import (
+    GATE_HEADERS,
+    gate_cells,
+    gate_lines,
+    gates_of,
+    rejected_lines,
+)
 from autotune.display.text.paths import shown_path
 from autotune.display.text.recipes import trial_name, trial_names
 from autotune.display.text.section import TextTable
@@ -72,6 +78,8 @@ def print_summary(result: SweepResult) -> None:
         passed = f"{len(result.ranked)} of {count_trials(result)}"
         heading = "Trained" if result.request.gate.train_rejected else "Passed"
         _print_lines(console, [(heading, passed)], "red" if result.failed else "green")
+    elif result.set_apart and not result.rivals:
+        _print_lines(console, [("Winner", "none, since the quality gate rejected each trial")])
     _print_ending(console, result, next_command)
 
 
@@ -123,13 +131,7 @@ def _print_gate(console: Console, result: SweepResult) -> None:
     for label, gate in gates.items():
         table.add_row(label, *gate_cells(gate), gate.verdict, style="red" if gate.faults else None)
     print_table(console, table)
-    # A trial that did not run gave the reason as it ended.
-    for trial in result.set_apart:
-        if trial.gate and trial.gate.faults:
-            _print_lines(
-                console, [("Rejected", f"{trial_name(result, trial)}. {trial.gate.reason}")]
-            )
-    _print_lines(console, gate_lines(gates))
+    _print_lines(console, [*rejected_lines(result), *gate_lines(result)])
 
 
 def _front_table(result: SweepResult, front: Iterable[Trial]) -> TextTable:

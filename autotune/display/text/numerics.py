@@ -1,12 +1,12 @@
 """Describe a sweep's number formats: the quality gate, what stayed in BF16, what was emulated."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
-from autotune.display.text.lines import Line
+from autotune.display.text.lines import Line, under_heading
 from autotune.frameworks.vocabulary import choice_in_words
 from autotune.schema.comparable import NEEDS_MORE_STEPS, emulates_technique, needs_more_steps
-from autotune.schema.gate import CAVEAT, GateResult
+from autotune.schema.gate import GateResult, caveat_for
 from autotune.schema.lossy_choices import choice_of
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
@@ -37,13 +37,36 @@ def gates_of(result: SweepResult) -> dict[str, GateResult]:
     return gates
 
 
-def gate_lines(gates: Mapping[str, GateResult]) -> list[Line]:
-    """Return how the gates of these choices were run, and what they cannot show."""
+def rejected_lines(result: SweepResult) -> list[Line]:
+    """Return the checks that each choice failed, if one that the gate rejected still had a trial.
+
+    A trial that did not run gave the reason as it ended.
+    """
+    if not any(trial.is_rejected for trial in result.set_apart):
+        return []
+    labels_by_checks: dict[str, list[str]] = defaultdict(list)
+    for label, gate in gates_of(result).items():
+        if gate.faults:
+            labels_by_checks[", ".join(gate.faults_by_check)].append(label)
+    texts = [f"for {checks}: {', '.join(labels)}" for checks, labels in labels_by_checks.items()]
+    if any("angle" in checks or "SNR" in checks for checks in labels_by_checks):
+        limits = result.request.gate
+        texts.append(
+            f"the gradient's limits are gate.max_angle_degrees={limits.max_angle_degrees:g} "
+            f"and gate.min_snr_db={limits.min_snr_db:g}"
+        )
+    return list(under_heading("Rejected", texts))
+
+
+def gate_lines(result: SweepResult) -> list[Line]:
+    """Return how the sweep's gates were run, and what they cannot show."""
+    gates = gates_of(result)
     lines = [("Gate", method) for method in dict.fromkeys(map(_gate_method, gates.values()))]
     if labels := [label for label, gate in gates.items() if gate.by_loss_alone]:
         text = "judged by the loss alone, with no gradient compared with fp32's"
         lines.append(("", f"{', '.join(labels)}: {text}"))
-    return [*lines, ("", CAVEAT)]
+    caveats = [caveat_for(trial.recipe.technique) for trial in result.trials if trial.gate]
+    return [*lines, *(("", caveat) for caveat in dict.fromkeys(caveats))]
 
 
 def gate_cells(gate: GateResult) -> list[str]:

@@ -29,12 +29,15 @@ WORTH_A_RISK = 0.03
 def evidence_sentence(estimates: Sequence[Estimate]) -> str:
     """Return a sentence that says what these estimates rest on."""
     counts = {estimate.correction.runs if estimate.correction else 0 for estimate in estimates}
+    times = ""
+    if estimates and all(estimate.emulates_technique for estimate in estimates):
+        times = " The times are the emulation's, and not the technique's."
     if counts == {0}:
-        return "Every figure is predicted."
+        return f"Every figure is predicted.{times}"
     runs = counted(max(counts), "earlier run")
     if len(counts) > 1:
         runs = f"up to {runs}"
-    return f"Every figure is predicted, and corrected by {runs}."
+    return f"Every figure is predicted, and corrected by {runs}.{times}"
 
 
 def speed_cell(estimate: Estimate) -> str:

@@ -23,11 +23,12 @@ def trial_cells(result: SweepResult, trial: Trial) -> list[str]:
         return [outcome.status, "", "", "", "", needed, outcome.memory_evidence or ""]
     spread_s = figures.step_time_spread_s
     speed, mfu = f"{figures.tokens_per_s_per_device:,.0f}", f"{figures.mfu:.1%}"
+    interval = interval_cell(result, trial)
     if claims_no_speed(result, trial):
-        speed = mfu = "-"
+        speed = interval = mfu = "-"
     return [
         speed,
-        interval_cell(result, trial),
+        interval,
         format_seconds(figures.step_time_s),
         "-" if spread_s is None else f"{spread_s / figures.step_time_s:.1%}",
         mfu,
@@ -43,8 +44,8 @@ def claims_no_speed(result: SweepResult, trial: Trial) -> bool:
 
 def remarks_on(result: SweepResult, trial: Trial) -> str:
     """Return the words that set a trial apart, such as "winner, baseline"."""
+    is_yours = (trial.model, trial.recipe) == (result.problem.model, result.request.baseline)
     if not trial.outcome.figures:
-        is_yours = (trial.model, trial.recipe) == (result.problem.model, result.request.baseline)
         return "yours" if is_yours else ""
     remarks: list[str] = []
     if place := result.place_of(trial):
@@ -52,6 +53,8 @@ def remarks_on(result: SweepResult, trial: Trial) -> str:
     is_baseline = result.baseline is not None and result.baseline.number == trial.number
     if is_baseline and not result.request.search.must_pass:
         remarks.append("yours" if result.request.baseline else "baseline")
+    elif is_yours and trial in result.set_apart:
+        remarks.append("yours")
     if is_emulated(result.problem, trial.recipe):
         remarks.append("emulated")
     if needs_more_steps(result.problem, trial.recipe.technique):

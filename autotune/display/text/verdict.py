@@ -14,7 +14,7 @@ from autotune.frameworks.vocabulary import (
     uses_tool_keys,
     value_in_words,
 )
-from autotune.schema.comparable import why_set_apart
+from autotune.schema.comparable import speed_remark, why_set_apart
 from autotune.schema.lossy_choices import lossy_settings
 from autotune.schema.recipe import EXTRA_PREFIX, as_typed
 from autotune.schema.result import SweepResult, Verdict
@@ -92,7 +92,8 @@ def detail_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
     cluster = result.problem.cluster
     if cost := cluster.cost_per_billion_tokens(figures_of(best).tokens_per_s_per_device):
         price = f"{cluster.price_per_device_hour:g} a device-hour"
-        yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}"
+        remark = speed_remark(result.problem, best.recipe.technique)
+        yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}{remark}"
     if result.tuned:
         yield from suggestion_lines(result.problem, result.tuned)
     yield from observed_lines(result, best)
