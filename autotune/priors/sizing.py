@@ -14,7 +14,7 @@ from autotune.frameworks.vocabulary import changes_in_words
 from autotune.priors.kernels import TILE
 from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
-from autotune.rules.fields.attention import attention_calls, torch_may_pick_cudnn
+from autotune.rules.fields.attention import has_dropout, torch_may_pick_cudnn
 from autotune.schema.attention_kernels import NAMED_KERNELS, default_varies, package_of
 from autotune.schema.attention_rates import KernelRate, kernel_rate
 from autotune.schema.formats import format_of
@@ -342,11 +342,11 @@ def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
     default_may_be_fast = default_varies(problem.framework) or torch_may_pick_cudnn(problem)
     if recipe.attention_kernel == "flash" and default_may_be_fast:
         return None
-    has_dropout = any(call.dropout for call in attention_calls(problem.model))
+    dropout = has_dropout(problem)
     pools = problem.cluster.pools or [problem.cluster]
 
     def rates(kernel: str) -> list[KernelRate]:
-        return [kernel_rate(kernel, problem.framework, pool, dropout=has_dropout) for pool in pools]
+        return [kernel_rate(kernel, problem.framework, pool, dropout=dropout) for pool in pools]
 
     def share(kernel: str) -> float:
         return min(rate.backward for rate in rates(kernel))

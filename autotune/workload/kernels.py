@@ -44,8 +44,6 @@ class DotProductAttention:
     """The kernel has no window of its own, so it works through masked blocks of keys."""
     causal: bool = True
     """A query sees only the keys before it. Otherwise it sees its whole window."""
-    dropout: bool = False
-    """The scores go through dropout."""
 
 
 @dataclass(frozen=True, kw_only=True)

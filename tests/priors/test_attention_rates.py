@@ -1,5 +1,6 @@
 """Each named attention kernel has its own rates, which published figures check."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -72,6 +73,21 @@ def test_the_published_ratios_that_are_not_inputs_are_met_within_a_fifth(
 def test_one_kernel_has_one_time_under_both_its_names(framework, kernel):
     words = f"cluster=h100 framework={framework}"
     assert seconds(words, kernel) == seconds(words, "flash")
+
+
+def test_dropout_slows_cudnn_only_where_it_is_run():
+    stated = cached_problem(f"{LLAMA} cluster=h100 model.dropout=0.1")
+    from_a_config = replace(stated, job=replace(stated.job, stated=()))
+
+    def gain(problem):
+        recipes = [recipe_of(problem, kernel) for kernel in ("flash2", "cudnn")]
+        flash2, cudnn = predict(problem, recipes).values()
+        return flash2.step_time_s / cudnn.step_time_s
+
+    assert gain(stated) == pytest.approx(1)
+    assert gain(from_a_config) > 1.1
+    in_transformers = problem_of(f"{LLAMA} cluster=h100 model.dropout=0.1 framework=transformers")
+    assert gain(in_transformers) == pytest.approx(1)
 
 
 def test_a_window_is_masked_in_cudnn_and_not_in_flex():

@@ -48,6 +48,11 @@ def searched(words, **options):
         ("model=llama3-8b framework=megatron cluster=l40s model.head_dim=256", ""),
         # Torch's operators have limits that the kernels themselves lack.
         (f"{GENERIC} cluster=rtx5090", "flash2 flash4 cudnn flex"),
+        ("model=llama3-8b cluster=b200 model.head_dim=256", "flash2 flash4 flex"),
+        (
+            "model=llama3-8b cluster=b200 model.head_dim=256 framework=transformers",
+            "flash2 flash4 flex",
+        ),
         ("model=llama3-8b cluster=rtx5090", "flash2 cudnn flex"),
         ("model=deepseek-v3 cluster=b200 framework=generic", "flash2 flash4 cudnn flex"),
         ("model=deepseek-v3 cluster=b200", "flash2 cudnn flex"),

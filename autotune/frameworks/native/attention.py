@@ -24,15 +24,14 @@ def _refusals(problem: Problem, kernel: str) -> Iterator[str]:
         return
     if problem.model.attention_sinks:
         yield f"torch's {kernel} has no attention sinks, which the model has"
-    if kernel == "cudnn" and job.lengths:
-        yield "torch builds a cudnn kernel for each length, and job.lengths has many"
+    if kernel == "cudnn":
+        if job.lengths:
+            yield "torch builds a cudnn kernel for each length, and job.lengths has many"
+        return
     for device in problem.cluster.pools or [problem.cluster]:
         for call in attention_calls(problem.model):
             head_dim = max(call.qk_head_dim, call.v_head_dim)
-            if kernel != "cudnn":
-                yield from _refusals_of_flash(problem, kernel, device, head_dim)
-            elif head_dim == 256 and generation_of(device) != HOPPER:
-                yield f"on {device.device}, torch's cudnn takes no heads of 256"
+            yield from _refusals_of_flash(problem, kernel, device, head_dim)
 
 
 def _refusals_of_flash(

@@ -9,6 +9,7 @@ from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forwar
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts
+from autotune.rules.fields.attention import has_dropout
 from autotune.schema.attention_rates import kernel_rate
 from autotune.workload.blocks.attention import window_block
 from autotune.workload.kernels import DotProductAttention
@@ -40,7 +41,7 @@ def _flash_cost(
         kernel_rate,
         framework=layouts.problem.framework,
         cluster=rates.cluster,
-        dropout=kernel.dropout,
+        dropout=has_dropout(layouts.problem),
     )
     # The default's rate goes into the formula, and each kernel is set against that.
     default = rate_of("flash")

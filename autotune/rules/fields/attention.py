@@ -105,6 +105,12 @@ def has_window(problem: Problem) -> bool:
     return any(call.causal and (call.window or seq_len) < seq_len for call in calls)
 
 
+def has_dropout(problem: Problem) -> bool:
+    """Return whether attention runs with dropout. The built-in trainer ignores a config.json's."""
+    is_left_out = problem.framework.built_in and STATED_DROPOUT not in problem.job.stated
+    return problem.model.dropout > 0 and not is_left_out
+
+
 def why_unsuited(problem: Problem, kernel: str) -> str | None:
     """Return why a named kernel cannot run the model on the cluster, even if it is installed."""
     return next(_refusals(problem, kernel), None)
@@ -182,8 +188,7 @@ def _lacking_features(problem: Problem, kernel: str, device: Cluster) -> Iterato
     model, framework = problem.model, problem.framework
     in_engine = framework.layer_library == "transformer_engine"
     largest_head = max(call.qk_head_dim for call in attention_calls(model))
-    # The built-in trainer leaves out the dropout of a config.json.
-    if model.dropout and (not framework.built_in or STATED_DROPOUT in problem.job.stated):
+    if has_dropout(problem):
         dropout = f"model.dropout={model.dropout}"
         if kernel in ("flash3", "flash4", "flex"):
             yield f"{kernel} has no dropout, and the model has {dropout}"
@@ -202,6 +207,10 @@ def _lacking_features(problem: Problem, kernel: str, device: Cluster) -> Iterato
         yield f"{kernel} has no attention sinks, which the model has"
     if model.attention_sinks and kernel == "flash4" and in_engine:
         yield "Transformer Engine gives flash4 no attention sinks, which the model has"
+    # Both of these call cuDNN through torch's `scaled_dot_product_attention`.
+    is_torchs_cudnn = kernel == "cudnn" and framework.model_code in ("native", "transformers")
+    if is_torchs_cudnn and largest_head == 256 and generation_of(device) != HOPPER:
+        yield f"on {device.device}, torch's cudnn takes no heads of 256"
     is_blackwell = generation_of(device) == BLACKWELL
     if kernel == "flash4" and is_blackwell and largest_head == 256 and has_window(problem):
         yield f"on {device.device}, flash4 has no sliding window for heads of 256"

@@ -155,7 +155,6 @@ class Attention(Block):
             padded_head_dim=self.padded_head_dim if shard.native_code else None,
             window=self.window,
             masks_window=self._masks_window(shard),
-            dropout=self.dropout,
         )
 
     def kernels(self, shard: Shard) -> list[Kernel]:
