@@ -7,7 +7,13 @@ one of these. docs/benchmarks.md checks them against the published figures that 
 
 from typing import NamedTuple
 
-from autotune.schema.attention_kernels import BLACKWELL, HOPPER, default_kernel, generation_of
+from autotune.schema.attention_kernels import (
+    BLACKWELL,
+    HOPPER,
+    default_kernel,
+    default_varies,
+    generation_of,
+)
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 
@@ -75,6 +81,8 @@ def kernel_rate(
         return default.times(FLASH1_SHARE)
     # One kernel has one rate under both its names. Unfused attention has a formula of its own.
     if kernel in ("flash", "math", default_kernel(framework, cluster)):
+        return default
+    if kernel == "flex" and default_varies(framework):  # It is `flash` in torchtitan 0.3.
         return default
     if kernel == "flash2":
         return flash2

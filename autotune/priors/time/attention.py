@@ -10,6 +10,7 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts
 from autotune.rules.fields.attention import has_dropout
+from autotune.schema.attention_kernels import default_varies
 from autotune.schema.attention_rates import kernel_rate
 from autotune.workload.blocks.attention import window_block
 from autotune.workload.kernels import DotProductAttention
@@ -63,7 +64,8 @@ def _flash_cost(
     is_cudnn, is_flex = (recipes.have("attention_kernel", name) for name in ("cudnn", "flex"))
     if np.any(is_cudnn):
         base_s = np.where(is_cudnn, default_s(kernel.qk_head_dim, kernel.v_head_dim), base_s)
-    if np.any(is_flex):  # Triton rounds each side of a head up to a power of two
+    # Triton rounds each side of a head up to a power of two. torchtitan's `flex` is its `flash`.
+    if np.any(is_flex) and not default_varies(layouts.problem.framework):
         dims = (1 << (dim - 1).bit_length() for dim in (kernel.qk_head_dim, kernel.v_head_dim))
         base_s = np.where(is_flex, default_s(*dims), base_s)
     forward = recipes.map("attention_kernel", lambda name: rate_of(name).forward / default.forward)

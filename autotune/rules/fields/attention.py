@@ -57,7 +57,10 @@ def _is_searched(problem: Problem, kernel: str) -> bool:
     """Return whether `auto` tries the value. It tries only one of a kernel's two names."""
     job, framework = problem.job, problem.framework
     if default_varies(framework):
-        return kernel != "flash" or why_unsuited(problem, "flex") is not None
+        # A command's own back end goes only by the name `flash`.
+        named = framework.choices.get("attention_kernel", NAMED_KERNELS)
+        names_both = "flex" in named and "flash2" in named and not why_unsuited(problem, "flex")
+        return kernel != "flash" or not names_both
     # Transformers hands SDPA a mask for padding or a window, which FlashAttention cannot take.
     runs_sdpa = framework.model_code == "transformers" and not job.packing
     if runs_sdpa and (job.padded or has_window(problem)):
