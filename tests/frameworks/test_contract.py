@@ -99,10 +99,11 @@ def test_no_field_is_dropped_silently(name):
     words, target = f"{JOB} framework={name}", target_named(name)
     request = request_of(words)
     for recipe in drawn(words, 10):
-        launch = target.export(request.run(recipe))
+        launch = target.export(request.run_to_export(recipe))
         for field in set(RECIPE_FIELDS) - set(target.left_to_the_script):
             for changed in neighbours(request.problem, recipe, field):
-                assert target.export(request.run(changed)) != launch, (recipe.label, changed.label)
+                other = target.export(request.run_to_export(changed))
+                assert other != launch, (recipe.label, changed.label)
 
 
 def neighbours(problem, recipe, field):

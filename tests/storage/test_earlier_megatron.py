@@ -76,7 +76,7 @@ def candidates(request):
 
 
 def flags_in_trials(request):
-    launches = (target_named("megatron").export(request.run(one)) for one in candidates(request))
+    launches = map(target_named("megatron").export, map(request.run_to_export, candidates(request)))
     commands = (" ".join(word for line in launch.command for word in line) for launch in launches)
     return {" ".join(FLAG.findall(command)) for command in commands}
 
