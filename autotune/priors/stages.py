@@ -1,6 +1,6 @@
 """What one pipeline stage holds. Without a pipeline, the only stage is the first and the last."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -194,24 +194,16 @@ class Stage:
         return self.largest_layer * (NF4_BYTES if is_quantised else self.layouts.compute_bytes)
 
     def _dense_parameters(self, layer: Layer) -> Column:
-        count = layer.parameters - layer.expert_parameters
+        count: Column = layer.parameters - layer.expert_parameters
         if self.technique:
-            count += self._added_weights(layer, layer.matrices.keys() - {EXPERTS_PATH})
+            for path, matrix in layer.matrices.items():
+                count += (weight_share(self.technique, path) - 1) * matrix.elements * matrix.copies
         return count / self.layouts.tp
 
     def _expert_parameters(self, layer: Layer) -> Column:
         if not layer.expert_parameters:
             return 0.0
-        count = layer.expert_parameters + self._added_weights(layer, {EXPERTS_PATH})
-        return count / (self.layouts.ep * self.layouts.expert_tp)
-
-    def _added_weights(self, layer: Layer, paths: Collection[str]) -> Column:
-        """Return what the technique adds to these matrices of a layer. A saving is negative."""
-        return sum(
-            (weight_share(self.technique, path) - 1) * matrix.elements * matrix.copies
-            for path, matrix in layer.matrices.items()
-            if path in paths
-        )
+        return layer.expert_parameters / (self.layouts.ep * self.layouts.expert_tp)
 
     def _largest_matrix_of(self, layer: Layer) -> Column:
         dense = (

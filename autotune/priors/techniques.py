@@ -26,11 +26,9 @@ def cost_of(technique: Description | None) -> Cost:
 
 def changed_matrices(technique: Description | None, kernel: Matmuls) -> dict[str, Matrix]:
     """Return those of a kernel's matrices that the technique changes."""
-    if technique is None:
+    if technique is None or kernel.paths is not None:  # it changes no router or routed expert
         return {}
-    if kernel.paths is None:
-        return {path: matrix for path, matrix in kernel.matrices.items() if technique.changes(path)}
-    return dict(kernel.matrices) if any(map(technique.changes, kernel.paths)) else {}
+    return {path: matrix for path, matrix in kernel.matrices.items() if technique.changes(path)}
 
 
 def changed_shares(technique: Description | None, kernel: Matmuls) -> list[float]:

@@ -100,13 +100,6 @@ def test_fewer_weights_need_less_state_on_each_rank_and_less_traffic(fields, ran
     assert added_s("dp", plugin, **fields) < 0
 
 
-def test_experts_are_priced_by_their_own_path():
-    words = "model=mixtral-8x7b cluster=h100 cluster.devices=8"
-    plugin = plugin_of({"weight_share": 0.5, "forward_share": 0.5}, matrices=("experts",))
-    assert added_bytes("weights", plugin, words=words, ep=8) == pytest.approx(-2 * MLP_WEIGHTS)
-    assert added_s("matmul", plugin, words=words, ep=8) < 0
-
-
 @pytest.mark.parametrize(
     ("cost", "layer_bytes"),
     [

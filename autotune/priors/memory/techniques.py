@@ -15,11 +15,10 @@ def saved_by_technique(technique: Description, block: Block, shard: Shard) -> Co
     for kernel in block.kernels(shard):
         if not isinstance(kernel, Matmuls):
             continue
-        copies = 1 if kernel.experts is None else kernel.experts
         # Matrices that are fused read one input, which so counts once.
         for matrix in fused(changed_matrices(technique, kernel)):
             inputs, outputs = matrix.sides(kernel.tp)
             of_weights = outputs * cost.saved_bytes_per_weight
             of_inputs = kernel.tokens * cost.saved_bytes_per_input
-            size_bytes = size_bytes + copies * inputs * (of_weights + of_inputs)
+            size_bytes = size_bytes + inputs * (of_weights + of_inputs)
     return size_bytes / shard.tokens

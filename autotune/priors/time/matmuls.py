@@ -128,7 +128,7 @@ class MatmulCosts:
         cost, outputs = cost_of(self._technique), shape.changed_share * shape.outputs
         of_weights = shape.inputs * outputs * cost.moved_bytes_per_weight
         of_activations = shape.tokens * (shape.inputs + outputs) * cost.moved_bytes_per_activation
-        moved_s = shape.batch * (of_weights + of_activations) / self._rates.memory_bytes_per_s
+        moved_s = (of_weights + of_activations) / self._rates.memory_bytes_per_s
         half = Tally(memory_bound=moved_s / 2, operators=when(moved_s > 0, OPERATORS_PER_CAST))
         return PassCosts(half, half)
 
