@@ -1,5 +1,5 @@
-# OPT-175B (arXiv 2205.01068, table 1). The vocabulary, the ReLU and the two further rows of
-# positions are those of transformers' OPT.
+# OPT-175B (arXiv 2205.01068, table 1). The vocabulary and the ReLU are those of transformers' OPT.
+# Its table of positions has two more rows, which no token of a sequence uses.
 name: opt-175b
 layers: 96
 hidden: 12288
@@ -13,4 +13,4 @@ qkv_bias: true
 out_bias: true
 mlp_bias: true
 tied_embeddings: true
-learned_positions: 2050
+learned_positions: 2048

@@ -2,7 +2,8 @@
 
 This is HOT (Kim et al., arXiv 2503.21261). The forward pass is exact. The input's gradient is
 multiplied in 4 bits. The weight's is multiplied in 8 bits, and from only the slower half of the
-Hadamard waves along the tokens, so a saved input takes half a byte a value.
+Hadamard waves along the tokens, so a saved input takes half a byte a value. Unlike the paper, it
+changes only the MLP, and always has one scale for a whole tensor.
 
 The saved inputs really are that small. The matmuls' numerics are only emulated: the rounded values
 are multiplied as floats.
@@ -50,13 +51,18 @@ def quantised(matrix, bits):
     return (scaled + noise).floor().clamp(-largest, largest).to(torch.int8), scale
 
 
-def product(left, right):
-    """Return left.T @ right, for two quantised matrices."""
+def product(left, right, dtype):
+    """Return left.T @ right in this dtype, for two quantised matrices."""
+    import torch
+
     (left_codes, left_scale), (right_codes, right_scale) = left, right
-    return left_codes.float().T @ right_codes.float() * (left_scale * right_scale)
+    wide = torch.float32 if dtype == torch.float16 else dtype  # the sums would overflow fp16
+    return (left_codes.to(wide).T @ right_codes.to(wide) * (left_scale * right_scale)).to(dtype)
 
 
 class Hadamard(Technique):
+    """The MLP's gradients come from rotated and rounded operands."""
+
     name = "hadamard"
     lossy = True
     matrices = ("mlp.*",)
@@ -65,10 +71,11 @@ class Hadamard(Technique):
         return True
 
     def cost(self, problem):
-        # Rotating and rounding read and write an fp32 copy about ten times.
+        # Rotating and rounding read and write an fp32 copy about thirteen times.
         return Cost(
-            moved_bytes_per_weight=80,
-            moved_bytes_per_activation=80,
+            weight_gradient_share=KEPT_WAVES / BLOCK,
+            moved_bytes_per_weight=100,
+            moved_bytes_per_activation=105,
             saved_bytes_per_input=KEPT_WAVES / BLOCK - 2,
         )
 
@@ -80,8 +87,11 @@ class Hadamard(Technique):
         input_gradient = product(
             quantised(rotated(output_gradient.T, BLOCK), bits=4),
             quantised(rotated(weight, BLOCK), bits=4),
+            weight.dtype,
         )
         weight_gradient = product(
-            quantised(rotated(output_gradient, KEPT_WAVES), bits=8), (input_codes, input_scale)
+            quantised(rotated(output_gradient, KEPT_WAVES), bits=8),
+            (input_codes, input_scale),
+            weight.dtype,
         )
-        return input_gradient.to(weight.dtype), weight_gradient.to(weight.dtype)
+        return input_gradient, weight_gradient

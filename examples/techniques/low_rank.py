@@ -29,6 +29,8 @@ def basis_of(wide):
 
 
 class LowRank(Technique):
+    """The MLP multiplies by its weights' projections on a quarter of their rank."""
+
     name = "low_rank"
     lossy = True
     matrices = ("mlp.gate", "mlp.up", "mlp.down")
@@ -41,7 +43,7 @@ class LowRank(Technique):
         shorter, longer = sorted((problem.model.hidden, problem.model.ffn_hidden))
         rank = rank_for(shorter)
         factors_share = rank * (shorter + longer) / (shorter * longer)
-        # These do not grow with the tokens. They are priced for a micro-batch of one sequence.
+        # These do not grow with the tokens. They are estimated for a micro-batch of one sequence.
         projection_share = rank / problem.job.seq_len
         qr_share = QR_SLOWDOWN * 2 * rank**2 / (longer * problem.job.seq_len)
         return Cost(

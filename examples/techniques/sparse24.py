@@ -4,12 +4,11 @@ This follows Hu et al., arXiv 2404.01847: a mask that also holds for the transpo
 straight-through estimator, and a decay of the masked weights that acts on their gradients. Unlike
 the paper, it multiplies the weight's gradient densely, and has no dense phase at the end.
 
-NVIDIA's GPUs from Ampere on run torch's semi-structured kernels. Elsewhere only the numerics are
-emulated, by a dense matmul with the masked weight.
+NVIDIA's GPUs from Ampere on run torch's semi-structured kernels, which multiply fp32 as bf16.
+Elsewhere only the numerics are emulated, by a dense matmul with the masked weight.
 """
 
-from functools import cache
-from itertools import combinations, product
+from itertools import product
 from math import lcm
 
 from autotune.schema.technique import Cost, Technique
@@ -18,26 +17,26 @@ TILE = 4
 KERNEL_MULTIPLE = 16
 MASKED_DECAY = 6e-5  # the paper tunes it for each model
 SPARSE_SHARE = 0.625  # of a dense matmul's time; the peak is 0.5, and this is assumed
-
-
-@cache
-def tile_masks(device):
-    """Return the 90 masks of a 4 x 4 tile that keep two weights of each row and of each column."""
-    import torch
-
-    rows = [[place in kept for place in range(TILE)] for kept in combinations(range(TILE), 2)]
-    tiles = product(rows, repeat=TILE)
-    masks = [tile for tile in tiles if all(sum(column) == 2 for column in zip(*tile, strict=True))]
-    return torch.tensor(masks, device=device).flatten(1)
+ROW_MASKS = [row for row in product((False, True), repeat=TILE) if sum(row) == 2]
+# These 90 masks of a 4 x 4 tile keep two weights of each row and of each column.
+TILE_MASKS = [
+    tile
+    for tile in product(ROW_MASKS, repeat=TILE)
+    if all(sum(column) == 2 for column in zip(*tile, strict=True))
+]
 
 
 def mask_of(weight):
     """Return the mask that keeps the largest sum of magnitudes in each tile."""
+    import torch
+
     rows, columns = weight.shape
     tiles = weight.abs().reshape(-1, TILE, columns // TILE, TILE).transpose(1, 2).flatten(2)
-    masks = tile_masks(weight.device)
-    best = (tiles @ masks.T.to(weight.dtype)).argmax(-1)
-    return masks[best].unflatten(2, (TILE, TILE)).transpose(1, 2).reshape(rows, columns)
+    masks = torch.tensor(TILE_MASKS, device=weight.device).flatten(1)
+    # Selective recompute would keep the result of a plain matmul, and these scores are large.
+    scores = torch.bmm(tiles, masks.T.to(weight.dtype).expand(len(tiles), -1, -1))
+    best = masks[scores.argmax(-1)]
+    return best.unflatten(2, (TILE, TILE)).transpose(1, 2).reshape(rows, columns)
 
 
 def sparse_matmul(inputs, masked):
@@ -47,23 +46,28 @@ def sparse_matmul(inputs, masked):
     is_nvidia = masked.is_cuda and not torch.version.hip
     if not (is_nvidia and torch.cuda.is_bf16_supported(including_emulation=False)):
         return inputs @ masked.T
-    # The kernels take no fp32.
+    # The kernels take no fp32, and no strided operands.
     dtype = torch.bfloat16 if masked.dtype == torch.float32 else masked.dtype
     sparse = torch.sparse.to_sparse_semi_structured(masked.to(dtype).contiguous())
-    return torch.mm(inputs.to(dtype), sparse.t()).to(inputs.dtype)
+    return torch.mm(inputs.to(dtype).contiguous(), sparse.t()).to(inputs.dtype)
 
 
 class Sparse24(Technique):
+    """The MLP's weights are masked anew in each pass, and the masked ones decay."""
+
     name = "sparse24"
     lossy = True
     matrices = ("mlp.gate", "mlp.up", "mlp.down")
-    needs = {"compile": (False,)}  # torch cannot trace the packing of a weight
+    needs = {"compile": (False,)}  # torch has no shape function for the packing of a weight
 
     def refusal(self, problem):
-        # Each rank decays its own rows, which must be whole tiles.
-        multiple = lcm(KERNEL_MULTIPLE, TILE * problem.cluster.devices)
+        devices = problem.cluster.devices
+        multiple = lcm(KERNEL_MULTIPLE, TILE * devices)
         if problem.model.hidden % multiple or problem.model.ffn_hidden % multiple:
-            return f"model.hidden and model.ffn_hidden must be multiples of {multiple}"
+            return (
+                f"model.hidden and model.ffn_hidden must be multiples of {multiple}, so that the "
+                f"kernels and each rank of cluster.devices={devices} get whole tiles"
+            )
         return None
 
     def is_emulated(self, problem):

@@ -26,6 +26,8 @@ def in_8_bits(inputs):
 
 
 class Ternary(Technique):
+    """Every matrix of a layer is rounded in forward, and its full weight gets the gradient."""
+
     name = "ternary"
     lossy = True
     matrices = ("*",)

@@ -19,20 +19,19 @@ from functools import partial
 from autotune.schema.technique import Cost, Technique
 
 EPSILON = 1e-3  # the size of a nudge
-# Two nudges, their undoing and the update each write a direction, read it, and read and write the
-# 16-bit weights.
-MOVED_BYTES_PER_WEIGHT = 5 * 4 * 2
+# A layer gets the update, two nudges and the undoing of one, if a step has one micro-batch. Each
+# writes a direction, reads it, and reads and writes the 16-bit weights.
+MOVED_BYTES_PER_WEIGHT = 4 * 4 * 2
 
 
 class ZerothOrder(Technique):
-    """MeZO's step, on three layers at a time."""
+    """A step is two forward passes, with three layers on the device at a time."""
 
     name = "zeroth_order"
     lossy = True
     needs_more_steps = True
 
     def refusal(self, problem):
-        """Refuse the jobs that its step does not cover."""
         if problem.job.adapter != "none":
             return "zeroth_order trains every weight, so it needs job.adapter=none"
         if problem.job.task != "lm":
@@ -44,7 +43,6 @@ class ZerothOrder(Technique):
         return None
 
     def cost(self, problem):
-        """Return two forward passes, with one layer arriving, one computing and one leaving."""
         return Cost(
             has_backward=False,
             forward_passes=2,
@@ -54,7 +52,6 @@ class ZerothOrder(Technique):
         )
 
     def optimizer(self, model, run):
-        """Return MeZO for a model whose layers lie on the host."""
         return MeZO(model, run.problem.job.learning_rate, run.problem.job.seed)
 
 
@@ -70,7 +67,7 @@ def add_direction(weights, seed, scale):
 
 
 class MeZO:
-    """This optimizer nudges the model's ends in place, and each layer as it passes the device."""
+    """This optimizer nudges each layer as it passes the device, and the other weights in place."""
 
     def __init__(self, model, learning_rate, seed):
         self.learning_rate, self.job_seed, self.steps = learning_rate, seed, 0
@@ -78,7 +75,7 @@ class MeZO:
         self.window = Window(model)
         weights = model.named_parameters()
         self.ends = {name: weight for name, weight in weights if not name.startswith("layers.")}
-        self.owed = {}  # the last step's seed and scale, for each layer that has not had them yet
+        self.owed = {}  # the last update's seed and scale, for each layer that still awaits it
         for index, layer in enumerate(model.layers):
             layer.register_forward_pre_hook(partial(self.before_layer, index))
             layer.register_forward_hook(partial(self.after_layer, index))

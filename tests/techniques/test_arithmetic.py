@@ -10,6 +10,8 @@ import torch
 from scipy.linalg import hadamard
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from autotune.trainers.plugins.model import technique_matmul
 from support.problems import make_run
@@ -145,3 +147,33 @@ def test_low_rank_is_exact_for_a_weight_of_its_rank():
     weight = weight[:, :8] @ weight[:8] / 8
     output = example("low_rank")["LowRank"]().matmul(inputs, weight)
     assert_close(output, inputs @ weight.T, atol=1e-3, rtol=0)
+
+
+class Traffic(TorchDispatchMode):
+    """This counts the bytes that operators read and write, but for views and plain matmuls."""
+
+    moved_bytes = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        is_free = operator.is_view or operator is torch.ops.aten._unsafe_view.default
+        if not is_free and operator is not torch.ops.aten.mm.default:
+            for tensor in filter(torch.is_tensor, tree_leaves((args, result))):
+                self.moved_bytes += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("name", ["hadamard", "sparse24", "ternary"])
+@pytest.mark.parametrize("tokens", [16, 4096])
+def test_an_example_s_cost_has_the_bytes_that_its_operators_move(name, tokens):
+    width = 1024
+    technique = example(name)[name.title()]()
+    matrices = (matrix.bfloat16().to("meta") for matrix in operands(tokens, width, width))
+    inputs, weight, gradient = matrices
+    inputs.requires_grad_(), weight.requires_grad_()
+    with Traffic() as traffic:
+        torch.autograd.grad(technique_matmul(technique, inputs, weight), (inputs, weight), gradient)
+    cost = technique.cost(None)
+    of_weights = cost.moved_bytes_per_weight * width**2
+    of_activations = cost.moved_bytes_per_activation * tokens * 2 * width
+    assert of_weights + of_activations == pytest.approx(traffic.moved_bytes, rel=0.1)
