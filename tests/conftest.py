@@ -48,6 +48,11 @@ def pytest_addoption(parser):
         type=Path,
         help="a plug-in's file, which the contract suite tests in place of the examples",
     )
+    parser.addoption(
+        "--technique-settings",
+        default="",
+        help="what the contract suite's small jobs need for that plug-in, such as model.hidden=128",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -61,7 +61,11 @@ class Technique:
         return output_gradient @ weight, output_gradient.T @ inputs
 
     def change_model(self, model: Any, run: "Run") -> None:
-        """Change the model in any other way. It is on the meta device, and not yet sharded."""
+        """Change the model in any other way. It is on the meta device, and not yet sharded.
+
+        Under a pipeline it has only some of the layers. Each of its `matrices` has the attribute
+        `technique`. The trainer gives new parameters their dtype and their initial values.
+        """
 
     def optimizer(self, model: Any, run: "Run") -> Any:
         """Return the optimizer that steps the model, or None for the recipe's own.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autotune.schema.errors import BadInput
 from autotune.schema.run import Run
 from autotune.schema.technique import Technique
 
@@ -23,7 +24,16 @@ def apply_technique(decoder: Decoder, run: Run) -> None:
         for path, module in layer.named_modules():
             if isinstance(module, nn.Linear) and matrix_name(path) in changed:
                 change_class(module, TechniqueLinear).technique = technique
-    technique.change_model(decoder, run)
+    # New parameters take no memory yet, and get the dtype of the others.
+    dtype = next(decoder.parameters()).dtype
+    with torch.device("meta"):
+        technique.change_model(decoder, run)
+    decoder.to(dtype)
+    if buffers := [path for path, _ in decoder.named_buffers()]:
+        raise BadInput(
+            f"recipe.technique={name} adds the buffer {buffers[0]} in change_model(), whose values "
+            "would be lost on the meta device. Make that tensor in the module's forward()."
+        )
 
 
 def technique_matmul(technique: Technique, x_Ti: Tensor, weight_oi: Tensor) -> Tensor:
