@@ -39,7 +39,7 @@ class Cost:
     """How often a step runs each micro-batch forward."""
     resident_layers: int | None = None
     """The layers on the device at once, if the host keeps them all. It needs a step without
-    backward. The embedding and the head stay on the device."""
+    backward. The embedding and the head stay on the device. Two fewer remain during the loss."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -157,8 +157,9 @@ def test_streamed_layers_lie_on_the_host_and_cross_its_link_in_every_pass():
     layers_bytes = 2 * (problem.model.parameters - ENDS)
     account = account_of(problem, recipe)
     assert account.fullest.memory_bytes["weights"] == pytest.approx(2 * ENDS, rel=1e-4)
-    window_bytes = account.fullest.memory_bytes["gathered"]
-    assert window_bytes == pytest.approx(3 * layers_bytes / LAYERS, rel=1e-4)
+    # The peak is at the loss, when only the last layer is still leaving.
+    leaving_bytes = account.fullest.memory_bytes["gathered"]
+    assert leaving_bytes == pytest.approx(layers_bytes / LAYERS, rel=1e-4)
     link_s = (
         (2 * MICRO_BATCHES + 1) * layers_bytes / achieved_rates(problem.cluster).host_bytes_per_s
     )

@@ -137,7 +137,8 @@ def check_layout(plugin, ranks, layout):
     # Sums in another order can tip a rounding or a mask, so this is looser than plain training's.
     advice = f"Mend it under {fields}, or rule that out in `needs`."
     assert losses == pytest.approx(expected_losses, abs=1e-3), advice
-    assert norms == pytest.approx(expected_norms, rel=2e-2), advice
+    if None not in expected_norms:  # a step without backward has none
+        assert norms == pytest.approx(expected_norms, rel=2e-2), advice
 
 
 def check_memory(plugin, ranks, **fields):

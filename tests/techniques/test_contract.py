@@ -93,7 +93,8 @@ def test_it_takes_a_step_on_a_gpu(plugin, h100):
     run = plugin.run(contract.ON_A_GPU)
     record = h100.run(run, "support.fake_cuda.sparse.train", steps=1)
     assert record.failure is None, f"{record.failure.message}\n{record.failure.traceback}"
-    assert not record.host_operators, f"These ran on the host: {sorted(record.host_operators)}"
+    on_host = record.host_operators - {"aten.view.default"}  # it gives streamed layers their shapes
+    assert not on_host, f"These ran on the host: {sorted(on_host)}"
     if plugin.file.resolve() == EXAMPLES[0].with_name("sparse24.py").resolve():
         operators = " ".join(record.operators)
         assert "_cslt_compress" in operators and "cusparselt_mm" in operators
