@@ -1,5 +1,6 @@
 """Balanced Muon trains as unbalanced Muon does, and each rank does the work that the prior says."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,14 @@ from autotune.priors.matrix_owners import busiest_rank
 from autotune.priors.pipeline import stage_at
 from autotune.trainers.matrix_owners import pieces_by_rank
 from support.muon import newton_schulz_flops_by_rank
-from support.parity import assert_trains_as_one_process, curve, legal_recipe, parity_problem
+from support.pairwise import seeds
+from support.parity import (
+    assert_trains_as_one_process,
+    curve,
+    drawn_recipe,
+    legal_recipe,
+    parity_problem,
+)
 from support.problems import DEEPSEEK, QWEN, make_run
 
 BALANCED = {"optimizer": "muon", "balanced_muon": True}
@@ -63,6 +71,14 @@ heavy, exhaustive = pytest.mark.heavy, pytest.mark.exhaustive
 def test_a_layout_trains_as_one_process(ranks, model, devices, fields):
     problem = parity_problem(model, devices)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, BALANCED | fields))
+
+
+@pytest.mark.parametrize("seed", seeds(quick=0, heavy=0, exhaustive=8))
+def test_any_legal_recipe_trains_as_one_process(ranks, seed):
+    generator = random.Random(seed)
+    problem = parity_problem(generator.choice(list(MODELS.values())), 4)
+    recipe = drawn_recipe(problem, generator, ("compile", "precision"), **BALANCED)
+    assert_trains_as_one_process(ranks, problem, recipe)
 
 
 @heavy
