@@ -49,7 +49,6 @@ def test_it_has_a_legal_recipe_with_an_estimate(plugin):
     contract.check_estimate(plugin)
 
 
-# This comes before any training, so that a fake tensor which the plug-in keeps breaks that too.
 @heavy
 def test_it_can_be_traced(plugin, ranks):
     contract.check_trace(plugin, ranks)
