@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def values_of(rank, shape):
     return np.random.default_rng(rank).standard_normal(shape, dtype=np.float32)
 
 
-def exchanges_known_values(run, rank):
+def exchanges_known_values(run, rank, size=1):
     """Yield what a unit with a bias, a matrix and an odd one gathers and reduces, by shape."""
     import torch
     from torch import nn
@@ -69,12 +70,16 @@ def exchanges_known_values(run, rank):
         meshes = Meshes(run.problem, run.recipe, "cpu")
         fully_shard(unit, mesh=meshes.dense.weights)
         apply_quantised_collectives(unit, run.recipe, meshes)
-        unit().backward()
+        (size * unit()).backward()
         gradients = [weight.grad.full_tensor().numpy() for weight in unit]
         return dict(zip(shapes, unit.seen, strict=True)), dict(zip(shapes, gradients, strict=True))
 
     with process_group(rank, run.problem.cluster.devices, torch.device("cpu")):
         yield exchange()
+
+
+exchanges_tiny_gradients = partial(exchanges_known_values, size=1e-10)
+exchanges_huge_gradients = partial(exchanges_known_values, size=1e6)
 
 
 def counts_bytes(run, rank):

@@ -64,7 +64,7 @@ def test_what_fp16_cannot_hold_spoils_its_own_block_only(value):
 )
 def test_real_ranks_gather_and_reduce_as_deepspeed_does_bit_for_bit(ranks, nodes, local):
     count = nodes * local
-    run = make_run(make_problem(devices=count, devices_per_node=local), **INT8)
+    run = make_run(make_problem(devices=count, devices_per_node=local), **INT8, precision="fp16")
     events = ranks.events(run, "support.zeropp.exchanges_known_values")
     [(weights, gradients)] = events[-1]
     matrix = zeropp.gathered(zeropp.values_of(99, zeropp.MATRIX), count)
@@ -78,6 +78,33 @@ def test_real_ranks_gather_and_reduce_as_deepspeed_does_bit_for_bit(ranks, nodes
             assert 0.05 < np.std(gradient - by_rank.mean(0)) / np.std(gradient) < 0.2
         else:
             np.testing.assert_allclose(gradient, by_rank.mean(0), atol=1e-6)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("size", [1e-10, 1e6])
+def test_a_bf16_run_keeps_the_gradients_that_fp16_cannot_hold(ranks, size):
+    run = make_run(two_nodes(), **INT8, precision="bf16")
+    entry = "tiny" if size < 1 else "huge"
+    [(_, gradients)] = ranks.events(run, f"support.zeropp.exchanges_{entry}_gradients")[-1]
+    exact = np.mean([zeropp.values_of(rank, zeropp.MATRIX) for rank in range(4)], axis=0)
+    assert 0.05 < np.std(gradients[zeropp.MATRIX] / size - exact) / np.std(exact) < 0.2
+
+
+def test_the_smallest_values_of_bf16_arrive_as_zeros():
+    assert rounded(torch.tensor([[1e-38, 0.0]]), 2, 4, torch.bfloat16).tolist() == [[0, 0]]
+
+
+@pytest.mark.heavy
+def test_on_one_node_real_ranks_send_half_the_weights_and_whole_gradients(ranks):
+    problem = replace(make_problem(WIDE, devices=2), emulate=True)
+    run = make_run(problem, **INT8, precision="bf16", grad_dtype="bf16")
+    [sent] = ranks.events(run, "support.zeropp.counts_bytes")[0]
+    plain_run = replace(run, recipe=replace(run.recipe, collective_dtype=None))
+    [plain] = ranks.events(plain_run, "support.zeropp.counts_bytes")[0]
+    assert sent["all_gather"] == pytest.approx(plain["all_gather"] / 2, rel=0.003)
+    # Each of two micro-batches sends half of the gradients, in two bytes.
+    assert sent["reduce_scatter"] == plain["reduce_scatter"] == 2 * WIDE.parameters
+    assert sent.total() == pytest.approx(0.67 * plain.total(), rel=0.01)
 
 
 @pytest.mark.heavy

@@ -6,7 +6,7 @@ shard of every parameter. Only matrices are quantised. block_codes.py has the ke
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 import torch.distributed as dist
@@ -36,7 +36,16 @@ def apply_quantised_collectives(decoder: Decoder, recipe: Recipe, meshes: Meshes
         unit.set_custom_all_gather(QuantisedGather(shapes, dist.get_world_size()))
         if meshes.nodes is not None:  # on one node, DeepSpeed leaves the gradients as they are
             trained = [parameter.shape for parameter in parameters if parameter.requires_grad]
-            unit.set_custom_reduce_scatter(QuantisedReduction(trained, meshes.nodes))
+            reduction = QuantisedReduction(trained, meshes.nodes, gradient_dtype(recipe))
+            unit.set_custom_reduce_scatter(reduction)
+
+
+def gradient_dtype(recipe: Recipe) -> torch.dtype:
+    """Return the format in which gradients are quantised and added up.
+
+    DeepSpeed always takes fp16. Without a loss scale, that turns gradients under 3e-8 into zeros.
+    """
+    return torch.half if recipe.precision == "fp16" else torch.bfloat16
 
 
 def shard_size(shape: torch.Size, ranks: int) -> int:
@@ -89,9 +98,10 @@ class QuantisedReduction(DefaultReduceScatter):
     every rank.
     """
 
-    def __init__(self, shapes: Sequence[torch.Size], nodes: DeviceMesh) -> None:
+    def __init__(self, shapes: Sequence[torch.Size], nodes: DeviceMesh, dtype: torch.dtype) -> None:
         self._shards = [gradient_shard(shape, nodes.size()) for shape in shapes]
         self._nodes = nodes
+        self._dtype = dtype
 
     def __call__(  # type: ignore[override]  # FSDP never asks for a handle
         self,
@@ -122,15 +132,18 @@ class QuantisedReduction(DefaultReduceScatter):
     def _sums(self, shards: Sequence[Shard], gradients: Sequence[Tensor]) -> list[Tensor]:
         """Return this rank's shard of each gradient, summed over all ranks."""
         nodes, local_ranks = self._nodes.shape
+        packed = partial(pack, shards, bits=GRADIENT_BITS, dtype=self._dtype)
+        unpacked = partial(
+            unpack, shards, bits=GRADIENT_BITS, plain_dtype=self._dtype, dtype=self._dtype
+        )
         # Each rank of a node collects the shards of the ranks at its own place in every node.
-        message = pack(shards, gradients, GRADIENT_BITS).view(nodes, local_ranks, -1)
+        message = packed(gradients).view(nodes, local_ranks, -1)
         message = _exchanged(message.transpose(0, 1).flatten(0, 1), self._nodes.get_group(1))
         node_sums = (
-            _added(values_RN.unflatten(0, (local_ranks, nodes)))
-            for values_RN in unpack(shards, message, GRADIENT_BITS)
+            _added(values_RN.unflatten(0, (local_ranks, nodes))) for values_RN in unpacked(message)
         )
-        message = _exchanged(pack(shards, node_sums, GRADIENT_BITS), self._nodes.get_group(0))
-        return [_added(values_RN) for values_RN in unpack(shards, message, GRADIENT_BITS)]
+        message = _exchanged(packed(node_sums), self._nodes.get_group(0))
+        return [_added(values_RN) for values_RN in unpacked(message)]
 
 
 def _exchanged(sent_RB: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -142,5 +155,5 @@ def _exchanged(sent_RB: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def _added(terms: Tensor) -> Tensor:
-    """Return the sum along the first dimension, taken term by term in fp16 as DeepSpeed does."""
+    """Return the sum along the first dimension, taken term by term as DeepSpeed does."""
     return reduce(torch.add, terms.unbind())

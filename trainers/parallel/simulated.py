@@ -19,7 +19,7 @@ from ..device import DTYPES
 from ..training import Batch, Training
 from ..weights import local_shard
 from .block_codes import rounded
-from .quantised import gradient_shard, shard_size
+from .quantised import gradient_dtype, gradient_shard, shard_size
 
 
 class SimulatedRanks(Training):
@@ -32,6 +32,7 @@ class SimulatedRanks(Training):
         self._ranks = run.recipe.shard_group
         self._nodes = self._ranks // run.problem.cluster.devices_per_node
         self._gathered_dtype = DTYPES[run.recipe.precision]
+        self._gradient_dtype = gradient_dtype(run.recipe)
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Run each rank's rows on the gathered weights, and return the mean of their losses."""
@@ -68,15 +69,18 @@ class SimulatedRanks(Training):
         """Add a term to the weight's sum, as it would arrive after one hop."""
         block = gradient_shard(weight.shape, self._ranks).block
         if block and self._nodes > 1:
-            term = self._rounded_by_shard(term, block, GRADIENT_BITS)
+            term = self._rounded_by_shard(term, block, GRADIENT_BITS, self._gradient_dtype)
         sums[weight] = sums[weight] + term if weight in sums else term.clone()
 
     def _gathered(self, matrix: Tensor) -> Tensor:
         block = weight_block(shard_size(matrix.shape, self._ranks))
-        return self._rounded_by_shard(matrix.to(self._gathered_dtype), block, WEIGHT_BITS)
+        sent = matrix.to(self._gathered_dtype)
+        return self._rounded_by_shard(sent, block, WEIGHT_BITS, torch.half)
 
-    def _rounded_by_shard(self, matrix: Tensor, block: int, bits: int) -> Tensor:
+    def _rounded_by_shard(
+        self, matrix: Tensor, block: int, bits: int, dtype: torch.dtype
+    ) -> Tensor:
         """Return the matrix as it would be if each rank's shard had been sent in blocks."""
         padding = self._ranks * shard_size(matrix.shape, self._ranks) - matrix.numel()
         shards_RN = F.pad(matrix.flatten(), (0, padding)).view(self._ranks, -1)
-        return rounded(shards_RN, block, bits).flatten()[: matrix.numel()].view(matrix.shape)
+        return rounded(shards_RN, block, bits, dtype).flatten()[: matrix.numel()].view(matrix.shape)

@@ -108,14 +108,20 @@ class Sharding:
         return self._layouts.recipes.have("collective_dtype", "int8")
 
     @cached_property
+    def casts_for_quantiser(self) -> Column:
+        """Whether ZeRO++ copies a gradient first. DeepSpeed's kernels read only fp16."""
+        if self.fuses_quantisation:
+            return ~self._layouts.recipes.have("precision", "fp16")
+        return self.reduced_bytes > 2
+
+    @cached_property
     def quantising_bytes(self) -> Column:
         """What ZeRO++ holds for each element of the gradient that it is exchanging."""
-        layouts = self._layouts
-        if layouts.problem.cluster.nodes == 1:
+        if self._layouts.problem.cluster.nodes == 1:
             return 0.0
-        fp16_copy = when(~layouts.recipes.have("precision", "fp16"), 2)
+        copy_bytes = when(self.casts_for_quantiser, 2)
         # Beside that lie 4 bits sent and 4 received, or else the scaled values in fp32.
-        return when(self.quantises, fp16_copy + (1 if self.fuses_quantisation else FP32_BYTES))
+        return when(self.quantises, copy_bytes + (1 if self.fuses_quantisation else FP32_BYTES))
 
     @cached_property
     def sums_late(self) -> Column:

@@ -73,10 +73,11 @@ class ZeroPlusPlus:
     def moved_bytes(self, gathers: Column, reductions: Column) -> Column:
         """Return what the kernels read and write in so many gathers and reductions."""
         layouts = self._layouts
-        # The kernels work in fp16, so any other format is cast on the way in or out.
+        # Weights are quantised in fp16, so any other format is cast on the way in or out.
         is_fp16 = layouts.recipes.have("precision", "fp16")
         weight_cast = layouts.compute_bytes + FP16_BYTES
-        gradient_cast = when(~is_fp16, layouts.sharding.reduced_bytes + FP16_BYTES)
+        sharding = layouts.sharding
+        gradient_cast = when(sharding.casts_for_quantiser, sharding.reduced_bytes + FP16_BYTES)
         if self._is_fused:
             quantising, hop = FUSED_QUANTISING_BYTES, FUSED_HOP_BYTES
             weight_cast = when(~is_fp16, weight_cast)
