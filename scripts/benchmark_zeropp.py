@@ -7,9 +7,10 @@ The set-up is recalled from that blog and the paper (arXiv 2306.10209), and was 
 them: 384 V100s in DGX-2 nodes of 16, GPT models of 18B to 138B, and 1k or 2k tokens a GPU. The
 models' shapes, the sequence length, full recompute and a single micro-batch a step are assumed.
 
-The last column looks for the cause of a miss, and is no prediction. It changes two inputs: the NICs
-run at their line rate, and no traffic is hidden behind compute. The 49B and 91B shapes have
-matrices that 2 x 384 does not divide, whose gradients DeepSpeed 0.20 sends unquantised.
+The last two columns look for the cause of a miss, and are no predictions. In one, the NICs have the
+rate that another cluster of V100s reached. In the other, no traffic is hidden behind compute
+either. The 49B and 91B shapes have matrices that 2 x 384 does not divide, whose gradients DeepSpeed
+0.20 sends unquantised.
 """
 
 from dataclasses import replace
@@ -24,9 +25,14 @@ SHAPES = {"18B": (40, 6144), "49B": (60, 8192), "91B": (72, 10240), "138B": (76,
 SEQ_LEN = 1024
 DEVICES = 384
 DEVICES_PER_NODE = 16
+# In Oneflow-Inc/DLPerf, Megatron-LM all-reduces 1.07 GB with no overlap over 100 Gb/s a node. That
+# adds 0.200 s to a step on 16 V100s and 0.219 s on 32: bus bandwidths of 10.0 and 9.4 GB/s.
+MEASURED_SHARE_OF_LINE_RATE = 9.7 / 12.5
 
 
-def step_times_s(size: str, sequences: int, gbps: int, *, serial: bool = False) -> list[float]:
+def step_times_s(
+    size: str, sequences: int, gbps: int, *, measured_link: bool = False, overlaps: bool = True
+) -> list[float]:
     """Return the predicted step of ZeRO-3, of ZeRO-3 with hpZ, and of all of ZeRO++."""
     layers, hidden = SHAPES[size]
     words = f"""
@@ -36,8 +42,9 @@ def step_times_s(size: str, sequences: int, gbps: int, *, serial: bool = False) 
         cluster.nic_gbps_per_node={gbps} job.seq_len={SEQ_LEN}
         job.global_batch={DEVICES * sequences}
     """
-    if serial:
-        words += f" cluster.nic_busbw_gb_per_s={gbps / 8}"
+    if measured_link:
+        words += f" cluster.nic_busbw_gb_per_s={MEASURED_SHARE_OF_LINE_RATE * gbps / 8}"
+        words += " framework.network_factor=1"
     problem = load_request(words.split()).problem
     stated: dict[str, Choice] = {
         "zero": 3,
@@ -45,7 +52,7 @@ def step_times_s(size: str, sequences: int, gbps: int, *, serial: bool = False) 
         "recompute": "full",
         "micro_batch": sequences,
     }
-    plain = completed(problem, stated | {"dp_overlap": not serial}, checked=True)
+    plain = completed(problem, stated | {"dp_overlap": overlaps}, checked=True)
     hpz = replace(plain, secondary_shard_group=DEVICES_PER_NODE)
     recipes = [plain, hpz, replace(hpz, collective_dtype="int8")]
     predicted = predict(problem, recipes)
@@ -54,17 +61,20 @@ def step_times_s(size: str, sequences: int, gbps: int, *, serial: bool = False) 
 
 def main() -> None:
     """Print a row for each network, model and batch."""
-    print("| Gb/s | Model | Tokens | ZeRO-3 | hpZ | ZeRO++ | Published | Line rate, no overlap |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Gb/s | Model | Tokens | ZeRO-3 | hpZ | ZeRO++ | Published | Measured link | Serial |")
+    print("|---|---|---|---|---|---|---|---|---|")
     for gbps, published in PUBLISHED.items():
         for size in SHAPES:
             for sequences in (1, 2):
                 plain_s, hpz_s, zeropp_s = step_times_s(size, sequences, gbps)
-                serial_s, _, serial_zeropp_s = step_times_s(size, sequences, gbps, serial=True)
+                linked_s, serial_s = (
+                    step_times_s(size, sequences, gbps, measured_link=True, overlaps=overlaps)
+                    for overlaps in (True, False)
+                )
                 print(
                     f"| {gbps} | {size} | {sequences * SEQ_LEN} | {plain_s:.1f} s "
                     f"| {plain_s / hpz_s:.2f}x | {plain_s / zeropp_s:.2f}x | {published} "
-                    f"| {serial_s / serial_zeropp_s:.2f}x |"
+                    f"| {linked_s[0] / linked_s[-1]:.2f}x | {serial_s[0] / serial_s[-1]:.2f}x |"
                 )
 
 
