@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+from autotune.display.text.collectives import quantised_collectives_lines
 from autotune.display.text.duration import assumed_lines, days_range, deadline_cell
 from autotune.display.text.launch_needs import launch_lines
 from autotune.display.text.lines import Line
@@ -165,6 +166,9 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     durations = [estimate.duration for estimate in estimates if estimate.duration]
     yield from assumed_lines(durations)
     yield from _lossy_lines(estimates, yours.lossy_choices if yours else [])
+    yield from quantised_collectives_lines(
+        (estimate.problem, estimate.recipe) for estimate in estimates
+    )
     emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulates_format]
     if emulated:
         yield emulated_line(emulated)

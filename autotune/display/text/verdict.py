@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from autotune.display.text.collectives import quantised_collectives_lines
 from autotune.display.text.evidence import evidence_of
 from autotune.display.text.lines import Line
 from autotune.display.text.recipes import trial_name
@@ -98,6 +99,9 @@ def detail_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
         yield from suggestion_lines(result.problem, result.tuned)
     yield from observed_lines(result, best)
     yield from _tight_lines(result, best)
+    yield from quantised_collectives_lines(
+        (result.problem_of(trial), trial.recipe) for trial in result.trials
+    )
     if verdict.dropped:
         yield "Dropped", f"{_name_trials(verdict.dropped)}, which failed when run again"
     yield from _unmeasured_lines(result)

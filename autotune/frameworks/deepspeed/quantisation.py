@@ -34,7 +34,9 @@ QUANTISATION_CAUTIONS = (
     ),
     Caution(
         "DeepSpeed's gradient quantiser reads only fp16, so communication_data_type is fp16. "
-        "Nothing scales the loss in this precision, so gradients under 6e-8 are lost.",
+        "Nothing scales the loss in this precision, so gradients under 3e-8 are lost, and the "
+        "quality gate does not see that. For norms, and for matrices whose size is no multiple of "
+        "2 x the devices, the limit is 3e-8 x the devices. recipe.precision=fp16 has a loss scale.",
         lambda problem, recipe: (
             recipe.collective_dtype and problem.cluster.nodes > 1 and recipe.precision != "fp16"
         ),

@@ -211,7 +211,7 @@ def test_quantisation_is_searched_only_if_it_is_asked_for(here):
     }
 
 
-@pytest.mark.parametrize(("devices", "caution"), [(8, "only the weights"), (16, "6e-8 are lost")])
+@pytest.mark.parametrize(("devices", "caution"), [(8, "only the weights"), (16, "3e-8 are lost")])
 def test_asking_for_quantisation_says_what_deepspeed_does_to_gradients(here, devices, caution):
     text, cluster = with_deepspeed(here, stage=3), f"cluster=h100 cluster.devices={devices}"
     assert caution in " ".join(planned(text, "recipe.collective_dtype=int8", cluster)[1].notes)
