@@ -1,11 +1,12 @@
 """What the published runs behind the fit cover, and how far off the prior is on such runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import yaml
 
+from autotune.schema.attention_kernels import default_kernel
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Recipe, as_typed
 from autotune.schema.stages import STAGE_FIELDS
@@ -60,6 +61,8 @@ def hardware_of(problem: Problem) -> list[str]:
 def techniques_of(problem: Problem, recipe: Recipe) -> list[str]:
     """Return, in words, the ways in which a run's work differs from the simplest training."""
     job, cluster = problem.job, problem.cluster
+    if recipe.attention_kernel == default_kernel(problem.framework, cluster):
+        recipe = replace(recipe, attention_kernel="flash")  # It is the same kernel, by its name.
     techniques = _chosen_settings(recipe)
     if recipe.precision == "fp32":
         techniques.append("precision=fp32")

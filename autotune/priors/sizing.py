@@ -332,7 +332,8 @@ def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
         package = package_of(faster, problem.framework)
         if package and problem.cluster.attention_packages is None:
             fault += f", if {package.name} is installed"
-        yield Proposal(fault, recipe={"attention_kernel": faster}, is_for_plans=current == "flash")
+        is_usual = current in ("flash", "flash2")  # Most fine-tuning configs name flash2.
+        yield Proposal(fault, recipe={"attention_kernel": faster}, is_for_plans=is_usual)
 
 
 def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
