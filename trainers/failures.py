@@ -5,6 +5,7 @@ import traceback
 
 import torch
 
+from autotune.schema.plugin_code import plugin_fault
 from autotune.schema.run import Failure, Step
 from autotune.schema.signs import is_out_of_memory
 
@@ -22,7 +23,7 @@ def diverged(step: Step) -> Failure | None:
     return Failure(status="rejected", message=f"{message}.")
 
 
-def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> Failure:
+def failure_of(error: BaseException, shortage_at_start: Shortage | None = None) -> Failure:
     """Return the failure to report for the exception that is being handled.
 
     An OOM counts against the recipe only if the run had all the memory that its limit allows.
@@ -31,7 +32,7 @@ def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> F
     if cause is None:
         return Failure(
             status="failed",
-            message=f"{type(error).__name__}: {error}",
+            message=plugin_fault(error) or f"{type(error).__name__}: {error}",
             traceback=traceback.format_exc(),
         )
     if isinstance(cause, HostIsFull):

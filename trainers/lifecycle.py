@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
+from autotune.schema.plugin_code import plugin_fault
 from autotune.schema.rank_pools import cluster_of_rank
 from autotune.schema.run import Event, Failure, Rank, Run
 
@@ -56,6 +57,10 @@ def run_on_device(
             # Reported before the group is torn down: that can hang, and it makes the other ranks
             # fail too.
             yield failure_of(error, shortage)
+        except SystemExit as error:
+            if not plugin_fault(error):
+                raise
+            yield failure_of(error)
 
 
 @contextmanager

@@ -1,10 +1,9 @@
 """List the commands that take a sweep's winner to its real run."""
 
-from pathlib import Path
-
 from autotune.display.text.paths import shown_path
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH
+from autotune.schema.plugin import config_dir_of
 from autotune.schema.result import SweepResult
 from autotune.schema.sweep_files import BEST_RUN, TUNED
 from autotune.schema.template import Template
@@ -39,12 +38,8 @@ def launch_commands(
 
 def config_dir_flag(result: SweepResult) -> str:
     """Return the end of a command that runs the sweep's plug-ins again, if any is from a file."""
-    for plugin in result.problem.plugins:
-        path = Path(plugin.path)
-        is_installed = plugin.release or plugin.package
-        if path.stem == plugin.name and not is_installed:
-            return f" --config-dir {shown_path(path.parent)}"
-    return ""
+    config_dir = config_dir_of(result.problem.plugins)
+    return f" --config-dir {shown_path(config_dir)}" if config_dir else ""
 
 
 def _own_command_purpose(result: SweepResult, best: Trial) -> str:
