@@ -30,6 +30,7 @@ from autotune.schema.request import Request
 from autotune.schema.sweep_files import CONFIG, MANIFEST
 from autotune.schema.units import format_bytes
 from autotune.storage.exports import write_export
+from autotune.storage.later_fields import ADDED_SINCE_THE_FIRST
 
 EXPORTS = "export"
 LAYOUT_FIELDS = fields_that(lambda declared: declared.changes_checkpoints)
@@ -122,7 +123,9 @@ def _in_framework(request: Request, to: str) -> Request:
 
 def _chosen(request: Request, target: Target) -> tuple[Estimate, list[str]]:
     """Return the recipe to export, with notes. One that is stated in full need not fit."""
-    if all(request.axes.values()):
+    # The winner of an earlier release states all the fields that it had.
+    later = {field for field in ADDED_SINCE_THE_FIRST if request.axes[field] == ()}
+    if all(axis or field in later for field, axis in request.axes.items()):
         return explain(request).estimate, list(request.notes)
     return without_cautions(replace(request, baseline=None), target)
 

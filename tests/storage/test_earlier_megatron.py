@@ -139,3 +139,10 @@ def test_only_muon_under_zero_1_is_balanced():
     assert request.baseline.balanced_muon and balanced == {("muon", 1)}
     baseline = request_of("baseline.optimizer=adamw", logged=LAYER_WISE).baseline
     assert request.problem.label(baseline) == "mb1 zero1 bf16"
+
+
+def test_an_earlier_winner_is_exported_though_it_is_predicted_not_to_fit():
+    shutil.copytree(STORED / "first-muon", "old")
+    exported = export("old", "cluster.memory=10GiB")
+    assert exported.estimate.name == "mb2 zero1 muon bf16"
+    assert "it may not fit" in exported.warnings[0]
