@@ -364,6 +364,17 @@ def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
 
 
 @sizing_rule
+def muon_balance(problem: Problem, recipe: Recipe) -> Proposals:
+    """Deal out Muon's matrices by their cost, or stop where that pads Megatron's buffers."""
+    if recipe.balanced_muon and problem.framework.sharding == "flat_buffers":
+        fault = "each rank's shard of Muon's matrices is padded to the largest"
+        yield Proposal(fault, recipe={"balanced_muon": False})
+    elif recipe.optimizer == "muon" and not recipe.balanced_muon:
+        fault = "Muon's matrices are not dealt out to the ranks by their cost"
+        yield Proposal(fault, recipe={"balanced_muon": True})
+
+
+@sizing_rule
 def unfused_kernels(problem: Problem, recipe: Recipe) -> Proposals:
     """Fuse the small kernels."""
     for name in ("compile", "fused_norm", "fused_loss"):

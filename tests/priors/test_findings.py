@@ -40,6 +40,7 @@ BROKEN = {
     "expert_tile_padding": f"{MOE} job.seq_len=1024 recipe.ep=4",
     "needless_recompute": f"{GPT} recipe.recompute=full",
     "slow_attention_kernel": f"{GPT} recipe.attention_kernel=math",
+    "muon_balance": "model=llama3-8b cluster=h100 recipe.zero=3 recipe.optimizer=muon",
     "unfused_kernels": GPT,
     "low_precision_alignment": (
         f"{LLAMA} model.ffn_hidden=14400 recipe.precision=fp8 recipe.scaling=blockwise"

@@ -17,6 +17,7 @@ from autotune.priors.matrix_owners import padding, stepped_in_matrices
 from autotune.priors.memory.state import State
 from autotune.priors.pipeline import stage_at
 from autotune.priors.predict import estimate_recipes
+from autotune.priors.time.data_parallel import DataParallel
 from autotune.schema.errors import BadInput
 from autotune.workload.matrix_owners import MatrixShape, deal
 
@@ -110,6 +111,20 @@ def test_megatron_pads_each_chunks_shards_to_the_largest(layout, padded_by, most
     assert stepped_in_matrices(stage, 0) == pytest.approx(most_owned, rel=1e-3)
     # A weight has two bytes, and its gradient four.
     assert State(stage).buffers == pytest.approx(6 * padded_by, rel=1e-3)
+
+
+def test_megatrons_padding_is_sent_too_and_its_compact_layout_all_reduces():
+    def traffic_s(**fields):
+        return DataParallel(megatron_stage(**fields)).collectives_s()
+
+    muon = {"optimizer": "muon"}
+    assert traffic_s(tp=8, **muon) == pytest.approx(traffic_s(tp=8))
+    # These buffers grow 4.1 times, and the collectives' latency stays.
+    chunks = {"tp": 4, "pp": 2, "vpp": 8, "pp_schedule": "interleaved"}
+    assert 3 < traffic_s(**chunks, **muon) / traffic_s(**chunks) < 4.15
+    # Four bytes go round twice and two once, where each went once.
+    compact_s = traffic_s(tp=8, balanced_muon=False, **muon)
+    assert compact_s / traffic_s(tp=8) == pytest.approx(10 / 6, rel=0.1)
 
 
 def test_a_plan_leaves_megatrons_default_layout_where_its_padding_does_not_fit():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.priors.columns import Column, when
+from autotune.priors.matrix_owners import has_compact_buffers, padding
 from autotune.priors.network import Group
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Parameters, Stage
@@ -81,9 +82,15 @@ class DataParallel:
             total_s = total_s + when(quantises, exchanges_s)
             share = self._zeropp.quantised_gradients / np.maximum(1, self._stage.trained.whole)
             bytes_per_gradient = bytes_per_gradient * np.maximum(0, 1 - when(quantises, share))
-        for shard_group, trained in zip(self._groups, self._stage.trained, strict=False):
+        for shard_group, trained in zip(self._groups, self._sent, strict=False):
             total_s = total_s + self._reductions_s(shard_group, trained * bytes_per_gradient)
         return total_s
+
+    @cached_property
+    def _sent(self) -> Parameters:
+        """The trained parameters, with any padding that travels in their buffers."""
+        trained, padded_by = self._stage.trained, padding(self._stage)
+        return Parameters(trained.dense + padded_by.dense, trained.experts + padded_by.experts)
 
     @cached_property
     def _calls(self) -> Column:
@@ -100,6 +107,7 @@ class DataParallel:
         group, shards, peers = shard_group
         # FSDP's replicas have no use for a reduce-scatter, and gloo has none of its own.
         replicates = (layouts.zero == 0) | (sharding.copies_trained_weights & (layouts.zero == 1))
+        replicates = replicates | has_compact_buffers(layouts)
         all_reduces = replicates | sharding.sums_late | (not self._rates.asynchronous)
         once_s = np.where(
             all_reduces,
@@ -154,6 +162,6 @@ class DataParallel:
             np.where(
                 sharding.stores_shards, every * stage.bytes_per_weight, trained * stepped_bytes
             )
-            for every, trained in zip(stage.parameters, stage.trained, strict=True)
+            for every, trained in zip(stage.parameters, self._sent, strict=True)
         )
         return Parameters(*(width * size_bytes for size_bytes in sizes))
