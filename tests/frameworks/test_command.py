@@ -117,6 +117,12 @@ def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_pat
         ]
         request = load_request(words)
         assert (request.problem.job.seq_len, request.problem.job.global_batch) == (1024, 64)
-        if changes := request.baseline.changes_from(as_megatron_says_it(request.problem, recipe)):
+        problem, read = request.problem, request.baseline
+        # Several shares recompute the same layers, and Megatron has only their count.
+        assert problem.recomputed(read) == problem.recomputed(recipe), recipe.label
+        read = replace(
+            read, recompute_share=recipe.recompute_share, stage_recompute=recipe.stage_recompute
+        )
+        if changes := read.changes_from(as_megatron_says_it(problem, recipe)):
             misread[recipe.label] = changes
     assert misread == {}

@@ -10,6 +10,8 @@ from autotune.frameworks.megatron.stages import stage_layers
 from autotune.schema.recipe import StateDtype
 from autotune.schema.recompute_modules import joined_modules, modules_of
 from autotune.schema.stages import stage_counts, stages_text
+from autotune.schema.strategies import recomputed_layers
+from autotune.workload.partition import even_sizes
 
 ZERO_BY_STRATEGY = {strategy: zero for zero, strategy in SHARDING_STRATEGIES.items()}
 OPTIMIZER_NAMES = {"adam": "adamw", "dist_muon": "muon"}
@@ -118,16 +120,20 @@ def _recompute(arguments: Arguments) -> dict[str, Any]:
             return {"recompute": "attention"}
         return {"recompute": "selective", "recompute_modules": joined_modules(modules)}
     if granularity == "full" and arguments["recompute_method"] == "block":
-        recomputed_layers = arguments["recompute_num_layers"]
-        if uneven := stage_layers(arguments):
-            counts = [min(recomputed_layers, size) for size in stage_counts(uneven)]
-            is_all = stages_text(counts) == uneven
-            return {"recompute": "full", "stage_recompute": None if is_all else stages_text(counts)}
-        chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
-        layers_per_chunk = math.ceil(arguments["num_layers"] / chunks)
-        share = min(1, recomputed_layers / layers_per_chunk)
-        return {"recompute": "full", "recompute_share": share}
+        return {"recompute": "full", **_recomputed_block(arguments)}
     return {"recompute": granularity or "none"}
+
+
+def _recomputed_block(arguments: Arguments) -> dict[str, Any]:
+    """Return the field that recomputes so many of each chunk's layers, as a share if one does."""
+    count, uneven = arguments["recompute_num_layers"], stage_layers(arguments)
+    chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
+    sizes = stage_counts(uneven) if uneven else even_sizes(arguments["num_layers"], chunks)
+    counts = [min(count, size) for size in sizes]
+    share = min(1, count / math.ceil(arguments["num_layers"] / chunks))
+    if not uneven and counts == [recomputed_layers(share, size) for size in sizes]:
+        return {"recompute_share": share}
+    return {"stage_recompute": None if counts == list(sizes) else stages_text(counts)}
 
 
 def _precision(arguments: Arguments) -> dict[str, Any]:
