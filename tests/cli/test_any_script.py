@@ -28,6 +28,7 @@ def users_files(here, quick_mlflow):
     Path("out/model.pt").write_text("A trial that resumed from this would fail.")
 
 
+@pytest.mark.heavy
 def test_named_flags_are_searched_and_the_users_files_stay(here):
     words = [*QUICK, "search.trials=2", "recipe.micro_batch=8", "recipe.extra.prefetch=true"]
     words += ["trainer.batch_flags=batch,accum", "--", *LOOP]

@@ -48,6 +48,7 @@ def test_a_technique_that_compares_wins_and_is_named_if_it_is_lossy(run, name, l
         ("pretend", "emulated", "Emulated: pretend: real numerics"),
     ],
 )
+@pytest.mark.heavy
 def test_one_that_is_set_apart_is_ranked_only_alone(run, name, key, caveat):
     beside = run("plan", f"recipe.technique=null,{name} --json")
     assert {entry["recipe"]["technique"] for entry in json.loads(beside.stdout)["ranked"]} == {None}
