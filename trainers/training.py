@@ -38,7 +38,7 @@ from .parallel.pipeline import Pipeline, build_chunks
 from .parallel.quantised import apply_quantised_collectives
 from .parallel.tensor import apply_tp
 from .plugins.model import apply_technique
-from .plugins.optimizer import ForwardOnlyOptimizer, GradientOptimizer, cost_of, gradient_optimizer
+from .plugins.optimizer import ForwardOnlyOptimizer, GradientOptimizer, gradient_optimizer
 from .precision.layers import apply_precision
 from .precision.loss_scale import LossScale
 from .recompute import apply_recompute
@@ -80,7 +80,7 @@ class Training:
         self._device = device
         self._warmup_steps = run.warmup_steps
         self._tokens = tokenize(run.text, problem.model.vocab)
-        self.has_backward = cost_of(run).has_backward
+        self.has_backward = problem.technique_cost(recipe.technique).has_backward
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # the time that the last step lost to attempts that overflowed
         self.host = host or Host(cluster_of_rank(problem, recipe, dist.get_rank()))

@@ -317,4 +317,4 @@ def _of_the_command(
 
 def _total_memory_bytes(request: Request) -> float:
     cluster = request.problem.cluster
-    return sum(part.devices * part.memory_bytes for part in cluster.pools or [cluster])
+    return sum(part.devices * part.memory_bytes for part in cluster.kinds)

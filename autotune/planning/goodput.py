@@ -79,7 +79,7 @@ def interruptions_of(problem: Problem, recipe: Recipe) -> Interruptions:
     assumed = []
 
     failures_per_hour = 0.0
-    for pool in cluster.pools or (cluster,):
+    for pool in cluster.kinds:
         device_hours = pool.device_hours_per_failure or cluster.device_hours_per_failure
         if device_hours is None:
             assumed.append("device_hours_per_failure")

@@ -93,7 +93,7 @@ def _on_larger_hosts(row: RunRow) -> list[RunRow]:
 def _with_bridges(row: RunRow) -> list[RunRow]:
     """Return a run on PCIe cards as if their optional NVLink bridges were fitted."""
     problem, cluster = row.problem, row.problem.cluster
-    take_bridges = all(part.bridge_gb_per_s for part in cluster.pools or [cluster])
+    take_bridges = all(part.bridge_gb_per_s for part in cluster.kinds)
     if "bridged" in row.stated or not take_bridges or cluster.devices_on_a_node % 2:
         return []
     return [replace(row, problem=replace(problem, cluster=with_settings(cluster, bridged=True)))]

@@ -344,7 +344,7 @@ def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
     if recipe.attention_kernel == "flash" and default_may_be_fast:
         return None
     dropout = has_dropout(problem)
-    pools = problem.cluster.pools or [problem.cluster]
+    pools = problem.cluster.kinds
 
     def rates(kernel: str) -> list[KernelRate]:
         return [kernel_rate(kernel, problem.framework, pool, dropout=dropout) for pool in pools]

@@ -81,13 +81,18 @@ class Legal:
             broken_rule=lambda value: earlier_rule(value) or (None if test(value) else rule),
         )
 
+    def widest_refusing(self, *refused: Choice) -> "Legal":
+        """Return what was legal after the first rule that refused all these values."""
+        broken = self
+        while broken.wider and not any(map(broken.wider.allows, refused)):
+            broken = broken.wider
+        return broken
+
     def refusal(self, field: str, *refused: Choice) -> str:
         """Return the message for these values. It quotes the widest rule that refuses them all."""
         if not refused:
             return f"No value of recipe.{field} is legal: {self.rule}."
-        broken = self
-        while broken.wider and not any(map(broken.wider.allows, refused)):
-            broken = broken.wider
+        broken = self.widest_refusing(*refused)
         illegal = f"recipe.{field}={as_typed(*refused)} is illegal"
         if broken.broken_rule is None:
             return f"{illegal}: {broken.rule}. {self._listed()}"

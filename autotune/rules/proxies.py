@@ -19,7 +19,7 @@ def trainer_chunks(problem: Problem, recipe: Recipe) -> tuple[range, ...]:
 
 def without_backward(problem: Problem, recipe: Recipe) -> str | None:
     """Return the technique whose step has no backward pass, by which proxies find their way."""
-    if recipe.technique is None or problem.technique(recipe.technique).cost.has_backward:
+    if problem.technique_cost(recipe.technique).has_backward:
         return None
     return f"technique={recipe.technique}, whose step has no backward pass"
 

@@ -309,6 +309,11 @@ class Cluster:
         return min(self.devices, self.devices_per_node)
 
     @property
+    def kinds(self) -> tuple["Cluster", ...]:
+        """Each kind of device that it has: a mixed cluster's pools, or else itself."""
+        return self.pools or (self,)
+
+    @property
     def nodes(self) -> int:
         """Return the number of nodes that the job uses."""
         if self.pools:
@@ -325,7 +330,7 @@ class Cluster:
     @property
     def most_memory_bytes(self) -> int:
         """Return the memory of the largest device, which bounds the highest peak of any rank."""
-        return max(part.memory_bytes for part in self.pools or [self])
+        return max(part.memory_bytes for part in self.kinds)
 
     @property
     def memory_in_words(self) -> str:

@@ -12,6 +12,7 @@ from autotune.schema.plugin import Description, Plugin
 from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
 from autotune.schema.stages import stage_counts
 from autotune.schema.strategies import recomputed_layers
+from autotune.schema.technique_cost import Cost
 from autotune.schema.workloads import workload_of
 from autotune.workload.partition import StageSplit, chunks_of_sizes, partition
 from autotune.workload.passes import Workload
@@ -39,6 +40,10 @@ class Problem:
     def technique(self, name: str) -> Description:
         """Return what the plug-in of this name says of the problem."""
         return self.plugin(name).describe(self)
+
+    def technique_cost(self, name: str | None) -> Cost:
+        """Return the cost of this value of `recipe.technique`. That of null changes nothing."""
+        return Cost() if name is None else self.technique(name).cost
 
     @property
     def workload(self) -> Workload:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -166,7 +167,7 @@ class SweepResult(Tabular):
         """
         return [*self.rivals, *self.set_apart]
 
-    @property
+    @cached_property
     def rivals(self) -> list[Trial]:
         """Return the trials whose figures compare with each other, the best figure first."""
         measured = rivals(self.problem, current_trials(self.trials))
@@ -174,7 +175,7 @@ class SweepResult(Tabular):
             return sorted(measured, key=lambda trial: figures_of(trial).time_per_batch_s)
         return sorted(measured, key=lambda trial: figures_of(trial).peak_bytes)
 
-    @property
+    @cached_property
     def set_apart(self) -> list[Trial]:
         """Return the trials that finished but are not ranked, in order of number.
 

@@ -10,18 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from autotune.schema.errors import BadInput
 from autotune.schema.run import Run
-from autotune.schema.technique_cost import Cost
 
 from ..model import Decoder
 from ..offload.host import Host
 from ..offload.optimizer import CLIP_EPS
 from ..weights import initial_values, local_shard, materialize
-
-
-def cost_of(run: Run) -> Cost:
-    """Return what the run's technique says of its step, or the defaults if it has none."""
-    name = run.recipe.technique
-    return Cost() if name is None else run.problem.technique(name).cost
 
 
 def _own_optimizer(decoder: Decoder, run: Run) -> Any:
@@ -79,7 +72,7 @@ class ForwardOnlyOptimizer:
     """This gives a meta decoder its weights, and steps them with the plug-in's optimizer."""
 
     def __init__(self, decoder: Decoder, run: Run, host: Host, device: torch.device) -> None:
-        if cost_of(run).resident_layers is None:
+        if run.problem.technique_cost(run.recipe.technique).resident_layers is None:
             materialize(decoder, device, run.problem.job.seed)
         else:
             _materialize_layers_on_host(decoder, host, device, run.problem.job.seed)

@@ -11,7 +11,7 @@ def describe_problem(problem: Problem) -> str:
     cluster = problem.cluster
     is_cpu_ranks = cluster.platform == "cpu" and not cluster.pools
     devices = counted(cluster.devices, "CPU rank") if is_cpu_ranks else cluster.label
-    memory = " and ".join(format_bytes(part.memory_bytes) for part in cluster.pools or [cluster])
+    memory = " and ".join(format_bytes(part.memory_bytes) for part in cluster.kinds)
     return f"{describe_job(problem)}, on {devices} with {memory} each"
 
 

@@ -28,7 +28,7 @@ def _refusals(problem: Problem, kernel: str) -> Iterator[str]:
         if job.lengths:
             yield "torch builds a cudnn kernel for each length, and job.lengths has many"
         return
-    for device in problem.cluster.pools or [problem.cluster]:
+    for device in problem.cluster.kinds:
         for call in attention_calls(problem.model):
             head_dim = max(call.qk_head_dim, call.v_head_dim)
             yield from _refusals_of_flash(problem, kernel, device, head_dim)

@@ -330,8 +330,7 @@ def _scaling(problem: Problem, tp: int, ep: int, precision: Precision) -> Legal 
 
 @_limit
 def _master_weights(problem: Problem, technique: str | None, precision: str) -> Legal | None:
-    has_gradients = technique is None or problem.technique(technique).cost.has_backward
-    if precision == "fp16" and has_gradients:
+    if precision == "fp16" and problem.technique_cost(technique).has_backward:
         return Legal((True,), "Adam's squared gradients would underflow in fp16")
     return None
 

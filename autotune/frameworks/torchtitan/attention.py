@@ -41,7 +41,7 @@ def _varlen_kernel(cluster: Cluster) -> str:
 
 
 def _is_the_devices_version(problem: Problem, attention_kernel: str) -> bool:
-    clusters = problem.cluster.pools or (problem.cluster,)
+    clusters = problem.cluster.kinds
     is_picked = all(_varlen_kernel(cluster) == attention_kernel for cluster in clusters)
     return is_picked or not _is_varlen(attention_kernel)
 

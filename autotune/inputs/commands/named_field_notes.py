@@ -25,14 +25,12 @@ def _refused_here(reading: Reading, request: Request, baseline: Recipe) -> Itera
         legal = legal_values(problem, field, baseline.values)
         if legal.allows(own):
             continue
-        while legal.wider and not legal.wider.allows(own):
-            legal = legal.wider
         yours, estimated = (
             settings_in_words(problem, {field: value}, baseline)
             for value in (own, baseline.values[field])
         )
         yield (
-            f"Your command has {yours}, but {legal.rule}. "
+            f"Your command has {yours}, but {legal.widest_refusing(own).rule}. "
             f"The command is left as it is, and estimated as if it had {estimated}."
         )
 

@@ -55,7 +55,7 @@ def attention_kernel_notes(problem: Problem, axes: Axes) -> Iterator[str]:
             "attention_kernel=flash is estimated as flash2, but here torch may run it as cudnn. "
             "Other kernels would then gain less over it than is predicted."
         )
-    pools = problem.cluster.pools or [problem.cluster]
+    pools = problem.cluster.kinds
     packages = filter(None, (package_of(kernel, problem.framework) for kernel in kernels))
     names = " and ".join(package.name for package in packages)
     if names and any(pool.attention_packages is None for pool in pools):

@@ -130,7 +130,7 @@ def _check_figures_count(requests: Sequence[Request], lists: Mapping[str, Any]) 
     """Raise BadInput if a listed figure would not reach the cost model."""
     for (key, measured), request in product(MEASURED_RATES.items(), requests):
         cluster = request.problem.cluster
-        if key in lists and any(getattr(part, measured) for part in cluster.pools or [cluster]):
+        if key in lists and any(getattr(part, measured) for part in cluster.kinds):
             raise BadInput(
                 f"{key} changes nothing on {cluster.label}, whose measured cluster.{measured} "
                 f"takes its place. List values of cluster.{measured} instead."

@@ -31,7 +31,7 @@ def as_the_log_shows(request: Request, crash: Crash, notes: list[str]) -> Reques
     if crash.memory is None:
         return request
     capacity_bytes = crash.memory.capacity_bytes
-    parts = cluster.pools or [cluster]
+    parts = cluster.kinds
     if any(abs(capacity_bytes / part.memory_bytes - 1) < MEMORY_TOLERANCE for part in parts):
         return request
     contradiction = (

@@ -194,7 +194,7 @@ class RowReader:
         if self._like:
             own = self._like.cluster
             # Of several pools with this device, the one of the same name comes first.
-            for like in sorted(own.pools or [own], key=lambda like: like.name != pool):
+            for like in sorted(own.kinds, key=lambda like: like.name != pool):
                 if squashed(device) == squashed(like.device):
                     return _resized(like, stated)
 

@@ -67,7 +67,7 @@ def _is_searched(problem: Problem, kernel: str) -> bool:
         return True
     if torch_may_pick_cudnn(problem):
         return True
-    pools = problem.cluster.pools or [problem.cluster]
+    pools = problem.cluster.kinds
     return any(kernel != default_kernel(framework, pool) for pool in pools)
 
 
@@ -83,7 +83,7 @@ def torch_may_pick_cudnn(problem: Problem) -> bool:
     # Packed documents and windows go to FlashAttention's own operator, which takes no sinks.
     if (problem.job.packing or has_window(problem)) and not problem.model.attention_sinks:
         return False
-    pools = problem.cluster.pools or [problem.cluster]
+    pools = problem.cluster.kinds
     is_preferred = any(generation_of(pool) in (HOPPER, BLACKWELL) for pool in pools)
     return is_preferred and why_unsuited(problem, "cudnn") is None
 
@@ -122,7 +122,7 @@ def why_unsuited(problem: Problem, kernel: str) -> str | None:
 def why_missing(problem: Problem, kernel: str) -> str | None:
     """Return how to install the kernel's package, if the cluster is known to lack it."""
     package = package_of(kernel, problem.framework)
-    for pool in problem.cluster.pools or [problem.cluster]:
+    for pool in problem.cluster.kinds:
         installed = pool.attention_packages
         if package and installed is not None and package.name not in installed:
             return (
@@ -133,7 +133,7 @@ def why_missing(problem: Problem, kernel: str) -> str | None:
 
 
 def _refusals(problem: Problem, kernel: str) -> Iterator[str]:
-    pools = problem.cluster.pools or [problem.cluster]
+    pools = problem.cluster.kinds
     for pool in pools:
         if needed := _device_needed(pool, kernel):
             refusal = f"{kernel} needs {needed}, and the device is {pool.device}"

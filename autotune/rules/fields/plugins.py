@@ -37,8 +37,7 @@ def _technique(problem: Problem) -> Legal:
     for name in names:
         refusal = _refusal(problem, problem.technique(name))
         if refusal:
-            others = [value for value in legal.values if value != name]
-            legal = legal.narrowed(others, refusal.rstrip("."))
+            legal = legal.without(name, refusal.rstrip("."))
     return legal
 
 

@@ -74,7 +74,7 @@ def _fp8_param_gather(problem: Problem, zero: int, precision: str) -> Legal:
 
 @RULES.add
 def _master_weights(problem: Problem, technique: str | None, precision: str) -> Legal:
-    if technique and precision != "fp32" and not problem.technique(technique).cost.has_backward:
+    if technique and precision != "fp32" and not problem.technique_cost(technique).has_backward:
         return Legal((False,), f"technique={technique} has no gradients, and steps in place")
     values = (True,) if precision == "fp32" else (True, False)
     # PEFT keeps adapters in fp32, whatever the dtype of the model.
